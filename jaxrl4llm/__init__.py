@@ -1,0 +1,81 @@
+"""Reinforcement learning for language models, in JAX.
+
+The names below, and the modules `losses`, `advantages`, `algorithms` and `rewards`, are the public
+interface. Each is imported on first use, so that importing the losses needs only JAX and chex.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxrl4llm.api import TrainedRun, train
+    from jaxrl4llm.base.batch import Batch, collate
+    from jaxrl4llm.base.errors import RunFailed, UsageError
+    from jaxrl4llm.base.records import (
+        Completion,
+        Group,
+        Request,
+        Sampling,
+        Score,
+        Task,
+        Trajectory,
+        Turn,
+    )
+    from jaxrl4llm.config.registry import register
+    from jaxrl4llm.learner.learner import Learner
+    from jaxrl4llm.learner.settings import Updates
+    from jaxrl4llm.loop.policy import Policy, load
+    from jaxrl4llm.rollout.scheduler import Sampler
+    from jaxrl4llm.rollout.sizing import Rollout
+
+__version__ = "0.1.0"
+__all__ = [
+    "Batch",
+    "Completion",
+    "Group",
+    "Learner",
+    "Policy",
+    "Request",
+    "Rollout",
+    "RunFailed",
+    "Sampler",
+    "Sampling",
+    "Score",
+    "Task",
+    "TrainedRun",
+    "Trajectory",
+    "Turn",
+    "Updates",
+    "UsageError",
+    "collate",
+    "load",
+    "register",
+    "train",
+]
+
+_HOMES = {
+    "api": "TrainedRun train",
+    "base.batch": "Batch collate",
+    "base.errors": "RunFailed UsageError",
+    "base.records": "Completion Group Request Sampling Score Task Trajectory Turn",
+    "config.registry": "register",
+    "learner.learner": "Learner",
+    "learner.settings": "Updates",
+    "loop.policy": "Policy load",
+    "rollout.scheduler": "Sampler",
+    "rollout.sizing": "Rollout",
+}
+_MODULES = ("advantages", "algorithms", "losses", "rewards")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    for home, names in _HOMES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_MODULES]

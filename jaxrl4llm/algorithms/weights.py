@@ -1,0 +1,18 @@
+"""How a minibatch's tokens are averaged; see `losses.aggregation_weights`."""
+
+import jax
+
+from jaxrl4llm.base.batch import Batch
+from jaxrl4llm.losses import aggregation_weights
+
+
+def token_mean(batch: Batch) -> jax.Array:
+    return aggregation_weights(batch.mask, agg="token_mean")
+
+
+def seq_mean_token_mean(batch: Batch) -> jax.Array:
+    return aggregation_weights(batch.mask, agg="seq_mean_token_mean")
+
+
+def seq_mean_token_sum(batch: Batch) -> jax.Array:
+    return aggregation_weights(batch.mask, agg="seq_mean_token_sum")

@@ -1,0 +1,1 @@
+"""The records, protocols and errors through which the other layers meet."""

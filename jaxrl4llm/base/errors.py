@@ -1,0 +1,38 @@
+"""The two kinds of failure that are reported without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """A mistake in the user's input. The message names the cause and the fix."""
+
+
+class RunFailed(RuntimeError):
+    """A run that started and cannot usefully go on."""
+
+
+def unknown(kind: str, name: str, choices: Iterable[str], advice: str = "") -> UsageError:
+    """An error for a name that is not among `choices`, suggesting the nearest one."""
+    valid = sorted(choices)
+    parts = [f"unknown {kind} {name!r}."]
+    if nearest := difflib.get_close_matches(name, valid, n=1, cutoff=0.5):
+        parts.append(f"Did you mean {nearest[0]!r}?")
+    if 0 < len(valid) <= 20:
+        parts.append(f"Choices: {', '.join(valid)}.")
+    return UsageError(" ".join([*parts, advice]).strip())
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def require_at_least(minimum: float, owner: object, *names: str) -> None:
+    """Checks settings of a record; `None` stands for "choose for me" and passes."""
+    for name in names:
+        value = getattr(owner, name)
+        require(
+            value is None or minimum <= value < float("inf"),
+            f"{type(owner).__name__}.{name} is {value}; set it to {minimum} or more.",
+        )

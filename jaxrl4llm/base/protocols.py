@@ -1,0 +1,66 @@
+"""The seams between layers that may not import each other."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+from jaxrl4llm.base.records import Completion, Group, Request, RequestId, Score, Task
+
+Params = dict[str, Any]
+
+# Called between pieces of long work with the share that is done. It may raise to abandon the work.
+Poll = Callable[[float], None]
+
+
+def no_poll(done: float) -> None:
+    """The `Poll` of a caller that shows no progress and never interrupts."""
+
+
+class Rows(Protocol):
+    """A data set: a list, a Hugging Face `Dataset`, a Grain source and so on."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class Sampler(Protocol):
+    """Turns requests into completions. Its caller steps it; it has no threads."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def submit(self, request: Request) -> None: ...
+
+    def abort(self, request_id: RequestId) -> Completion: ...
+
+    def step(self) -> list[Completion]: ...
+
+    def set_params(self, params: Params, version: int) -> None: ...
+
+
+class Scorer(Protocol):
+    """Scores one task's replies. A failure is a `Score` with an error, never a zero."""
+
+    def submit(
+        self, row: Mapping[str, Any], texts: Sequence[str], tokens: Sequence[Sequence[int]]
+    ) -> Future[list[Score]]: ...
+
+
+class TaskStream(Protocol):
+    def __call__(self, draw: int, /) -> Task:
+        """The task of a run's `draw`-th group."""
+
+
+class Source(Protocol):
+    """Where the loop gets its episodes."""
+
+    def take(self, poll: Poll) -> list[Group]:
+        """One step's groups. If `poll` raises, the state is as it was before the call."""
+
+    def publish(self, params: Params, version: int) -> None: ...
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint must hold, as JSON, for `restore` to continue the same stream."""
+
+    def restore(self, state: Mapping[str, Any]) -> None: ...

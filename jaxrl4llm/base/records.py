@@ -1,0 +1,120 @@
+"""What travels from the data, through the sampler, to the learner. Tokens stay tokens."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from jaxrl4llm.base.errors import require, require_at_least
+
+Prompt = str | Sequence[Mapping[str, Any]]
+Finish = Literal["stop", "length", "abort"]
+RequestId = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a reply is drawn.
+
+    Attributes:
+        max_new_tokens: The most tokens in a reply, its stop token included.
+        temperature: Divides the logits. 0 is greedy.
+        top_k: Keeps the k likeliest tokens. 0 keeps all.
+        top_p: Then keeps the fewest tokens that hold this share of what is left.
+        stop_ids: Tokens that end a reply, besides the model's own.
+    """
+
+    max_new_tokens: int = 256
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    stop_ids: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "max_new_tokens")
+        require_at_least(0, self, "temperature", "top_k")
+        require(0 < self.top_p <= 1, f"Sampling.top_p is {self.top_p}; set it above 0, at most 1.")
+
+
+@dataclass(frozen=True)
+class Task:
+    """One example: its row of data, its tokenised prompt and its place in the data set."""
+
+    row: Mapping[str, Any]
+    prompt: tuple[int, ...]
+    index: int = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    """One reply to draw. Its randomness follows from `seed` and `id` alone.
+
+    Runs use the id `(draw, sample, turn)`.
+    """
+
+    id: RequestId
+    prompt: tuple[int, ...]
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_at_least(0, self, "seed")
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A drawn reply, with the log-probability and the policy version of each token.
+
+    `logp` is of the temperature-scaled distribution before top-k and top-p, which is the one that
+    the learner differentiates. At temperature 0 it is of the unscaled distribution.
+    """
+
+    request: Request
+    tokens: tuple[int, ...]
+    logp: tuple[float, ...]
+    versions: tuple[int, ...]
+    finish: Finish
+
+
+@dataclass(frozen=True)
+class Score:
+    """A reward, or the reason why there is none."""
+
+    value: float | None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Turn:
+    completion: Completion
+    text: str
+    score: Score
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One episode. A single-turn task has one turn."""
+
+    turns: tuple[Turn, ...]
+
+    @property
+    def reward(self) -> float | None:
+        """The sum over turns, or `None` if any could not be scored."""
+        values = [turn.score.value for turn in self.turns if turn.score.value is not None]
+        return sum(values) if len(values) == len(self.turns) else None
+
+
+@dataclass(frozen=True)
+class Group:
+    """The episodes drawn for one task."""
+
+    task: Task
+    trajectories: tuple[Trajectory, ...]
+
+    @property
+    def rewards(self) -> list[float]:
+        """The rewards of the episodes that were scored."""
+        return [t.reward for t in self.trajectories if t.reward is not None]
+
+    @property
+    def turns(self) -> list[Turn]:
+        return [turn for trajectory in self.trajectories for turn in trajectory.turns]

@@ -1,0 +1,94 @@
+"""The commands' arguments. Nothing heavy is imported, so that help and typos are instant."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from jaxrl4llm import __version__
+from jaxrl4llm.base.errors import UsageError, unknown
+from jaxrl4llm.cli import commands
+from jaxrl4llm.config.flags import FLAGS
+
+_MODEL_HELP = "a Hugging Face id or folder, or a run folder (RUN, RUN@40, RUN@best)"
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a later flag shares its beginning.
+        self.flags: list[str] = []
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
+
+    def add(self, *names: str, **options: Any) -> None:
+        self.flags += self.add_argument(*names, **options).option_strings
+
+    def add_flags(self, *names: str) -> None:
+        for name in names:
+            self.add("--" + name.replace("_", "-"), type=FLAGS[name].type, help=FLAGS[name].help)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(argv: Sequence[str]) -> tuple[Callable[..., None], dict[str, Any]]:
+    """The command's function, and the arguments that were given."""
+    top = _Parser(prog="jaxrl4llm", description="Reinforcement learning for language models.")
+    top.add("--version", action="version", version=__version__)
+    listing = top.add_subparsers(metavar="COMMAND", required=True)
+    parsers = {}
+    for name, (command, declare) in _COMMANDS.items():
+        parsers[name] = listing.add_parser(name, help=command.__doc__, description=command.__doc__)
+        declare(parsers[name])
+    if not argv or argv[0].startswith("-"):
+        top.parse_args(argv or ["--help"])
+    if argv[0] not in parsers:
+        raise unknown("command", argv[0], parsers)
+    parser = parsers[argv[0]]
+    arguments, extra = parser.parse_known_intermixed_args(argv[1:])
+    if extra:
+        raise unknown("argument", extra[0].partition("=")[0], parser.flags)
+    return _COMMANDS[argv[0]][0], vars(arguments)
+
+
+def _train(parser: _Parser) -> None:
+    parser.add("recipes", nargs="+", metavar="RECIPE", help="names or .gin files, layered in order")
+    parser.add_flags(*FLAGS)
+    help = "any other setting, as in 'ppo_clip.clip_high=0.28'; may be repeated"
+    parser.add("-b", "--bind", action="append", dest="bindings", metavar="BINDING", help=help)
+
+
+def _sampling(parser: _Parser) -> None:
+    parser.add("model", metavar="MODEL", help=_MODEL_HELP)
+    parser.add("--max-new-tokens", type=int, help="the most tokens in a reply (default 256)")
+    parser.add("--temperature", type=float, help="0 is greedy (default 1)")
+    parser.add("--top-k", type=int, help="keep the k likeliest tokens")
+    parser.add("--top-p", type=float, help="keep the likeliest tokens that hold this share")
+    parser.add("--seed", type=int, help="drives sampling (default 0)")
+    parser.add_flags("dtype", "mesh")
+    parser.add("--json", action="store_true", dest="as_json", help="print one JSON object")
+
+
+def _generate(parser: _Parser) -> None:
+    parser.add("--prompt", required=True, help="the user's message")
+    _sampling(parser)
+
+
+def _eval(parser: _Parser) -> None:
+    parser.add("--data", required=True, help=FLAGS["data"].help)
+    parser.add_flags("reward", "samples")
+    parser.add("--examples", type=int, help="use only this many rows, from the first on")
+    _sampling(parser)
+
+
+def _export(parser: _Parser) -> None:
+    parser.add("model", metavar="RUN", help=_MODEL_HELP)
+    parser.add("folder", metavar="DIR", help="a new or empty folder")
+    parser.add("--dtype", help="float32 (the default; keeps every bit), bfloat16 or float16")
+
+
+_COMMANDS: dict[str, tuple[Callable[..., None], Callable[[_Parser], None]]] = {
+    "train": (commands.train, _train),
+    "eval": (commands.evaluate, _eval),
+    "generate": (commands.generate, _generate),
+    "export": (commands.export, _export),
+    "recipes": (commands.recipes, lambda parser: None),
+}

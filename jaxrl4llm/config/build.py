@@ -1,0 +1,151 @@
+"""Layers recipes, flags and bindings into a `Run`, and records every setting in force."""
+
+import dataclasses
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import gin
+from gin import config_parser
+
+from jaxrl4llm.base.errors import UsageError, require, unknown
+from jaxrl4llm.config.flags import FLAGS
+from jaxrl4llm.config.reader import Binding, Reader
+from jaxrl4llm.config.recipes import DEFAULTS, find_recipe
+from jaxrl4llm.loop.settings import Recorded, Run
+
+# Python objects go round gin, which would copy them and cannot write them down.
+_MAY_BE_OBJECTS = ("data", "eval_data", "reward")
+# Each setting that may hold a path, and what may follow the path.
+_PATHS = {"Run.model": "@", "Run.data": None, "Evaluation.data": None, "Run.reward": ":"}
+
+
+def build_run(
+    recipes: Sequence[str], flags: Mapping[str, Any], bindings: Sequence[str] = ()
+) -> tuple[Run, Recorded]:
+    """Later recipes override earlier ones, flags override those, and `bindings` come last."""
+    require(recipes, "no recipe is given; start with one, such as grpo.")
+    given = {name: _plain(value) for name, value in flags.items() if value is not None}
+    objects = {k: v for k, v in given.items() if k in _MAY_BE_OBJECTS and not isinstance(v, str)}
+    gin.clear_config()
+    try:
+        reader = _read(recipes, given | dict.fromkeys(objects.keys() - {"reward"}), bindings)
+        run = _construct()
+        text = gin.operative_config_str(max_line_length=100)
+    finally:
+        gin.clear_config()
+    statements = list(config_parser.ConfigParser(text, _AsWritten()))
+    _check_all_used(reader, statements)
+    recorded = _record(Path(recipes[-1]).stem, reader, statements, objects)
+    if "eval_data" in objects:
+        objects["evaluation"] = dataclasses.replace(run.evaluation, data=objects.pop("eval_data"))
+    return dataclasses.replace(run, **objects), recorded
+
+
+def _plain(value: Any) -> Any:
+    """Paths and NumPy scalars in forms that gin can write."""
+    if isinstance(value, numbers.Number) and hasattr(value, "item"):
+        return value.item()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _read(recipes: Sequence[str], flags: Mapping[str, Any], bindings: Sequence[str]) -> Reader:
+    reader = Reader()
+    for path in (DEFAULTS, *map(find_recipe, recipes)):
+        reader.read_file(path)
+    for name, value in flags.items():
+        if name not in FLAGS:
+            raise unknown("keyword", name, FLAGS, "Any other setting goes in bindings=[...].")
+        if name != "reward" or isinstance(value, str):
+            selector, _, setting = FLAGS[name].binding.partition(".")
+            reader.bind("", selector, setting, value, "--" + name.replace("_", "-"))
+    for binding in bindings:
+        reader.read(binding.strip(), f"-b {binding!r}")
+    reader.check_macros()
+    require(
+        gin.get_bindings("jaxrl4llm.Algorithm", resolve_references=False),
+        "these recipes set no algorithm; put one first, as in `train grpo my.gin`.",
+    )
+    _make_paths_absolute()
+    return reader
+
+
+def _make_paths_absolute() -> None:
+    """So that `config.gin` means the same files from any folder."""
+    for key, separator in _PATHS.items():
+        name, setting = key.split(".")
+        value = gin.get_bindings(f"jaxrl4llm.{name}", resolve_references=False).get(setting)
+        if not isinstance(value, str):
+            continue
+        whole = [] if key == "Run.reward" else [(value, "", "")]
+        for path, *rest in whole + ([value.rpartition(separator)] if separator else []):
+            if os.path.exists(path := os.path.expanduser(path)):
+                gin.bind_parameter(f"jaxrl4llm.{key}", os.path.abspath(path) + "".join(rest))
+                break
+
+
+def _construct() -> Run:
+    try:
+        run: Run = gin.get_configurable("jaxrl4llm.Run")()
+    except UsageError as error:
+        raise UsageError(error.args[0]) from None  # Gin appends its call stack to the message.
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"the settings cannot be built: {error}") from error
+    return run
+
+
+class _Text(str):
+    """A reference, which prints as it was written."""
+
+    __repr__ = str.__str__
+
+
+class _AsWritten(config_parser.ParserDelegate):
+    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> _Text:
+        return _Text(f"@{scoped_configurable_name}()")
+
+    def macro(self, macro_name: str) -> _Text:
+        return _Text(f"%{macro_name}")
+
+
+def _key(statement: Any) -> str:
+    scoped = f"{statement.scope}/{statement.selector.rpartition('.')[2]}".lstrip("/")
+    return f"{scoped}.{statement.arg_name}".rstrip(".")
+
+
+def _check_all_used(reader: Reader, statements: list[Any]) -> None:
+    """Gin ignores a binding that nothing reads, which is how typos in scopes and macros hide."""
+
+    def reaches(binding: Binding, statement: Any) -> bool:
+        if not binding.setting:
+            return _key(statement) == binding.name
+        in_scope = not binding.scope or f"{statement.scope}/".startswith(f"{binding.scope}/")
+        return in_scope and statement.selector.rpartition(".")[2] == binding.name
+
+    for binding in reader.bindings:
+        # A file may configure a part that it brings in, although a later layer replaces the part.
+        replaced = binding.file and not binding.scope and binding.name in reader.mentions
+        if not replaced and not any(reaches(binding, statement) for statement in statements):
+            name = f"{binding.scope}/{binding.name}.{binding.setting}".strip("/.")
+            advice = "Nothing in this run reads it, so it would have no effect."
+            error = unknown("setting", name, map(_key, statements), advice)
+            raise UsageError(f"{binding.place}: {error}".replace("unknown", "unused", 1))
+
+
+def _record(name: str, reader: Reader, statements: list[Any], objects: dict[str, Any]) -> Recorded:
+    values = {_key(s): repr(s.value) for s in statements if _key(s) != "Run.out"}
+    lines = {key: f"{key} = {value}" for key, value in values.items()}
+    for flag, value in objects.items():
+        key = FLAGS[flag].binding
+        values[key] = f"<Python {getattr(value, '__name__', type(value).__name__)}>"
+        # None is refused when the file is read, so a repeat cannot fall back on a default.
+        lines[key] = f"{key} = None  # Was {values[key]}; give it again to repeat the run."
+    imports = [f"import {module}" for module in dict.fromkeys(reader.imports)]
+    text, owner = ["# Every setting of this run.", *imports], None
+    for key, line in lines.items():
+        if owner != (owner := key.rpartition(".")[0]):
+            text.append("")
+        text.append(line)
+    return Recorded(name, "\n".join(text) + "\n", values)

@@ -1,0 +1,156 @@
+"""Feeds recipes to gin a statement at a time, so that each mistake is named where it stands."""
+
+import importlib
+import sys
+import tokenize
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gin
+from gin import config_parser
+
+from jaxrl4llm.base.errors import UsageError, require, unknown
+from jaxrl4llm.base.files import read_text
+from jaxrl4llm.config.recipes import find_recipe, is_shipped
+from jaxrl4llm.config.registry import known_names, own_name, settings_of
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A user's statement. A macro has no `setting`. `file` is `None` on the command line."""
+
+    scope: str
+    name: str
+    setting: str
+    place: str
+    file: Path | None
+
+
+class Reader(gin.config.ParserDelegate):
+    """Binds what it reads, and remembers what is needed to check and record it.
+
+    Attributes:
+        bindings: Those outside the shipped recipes.
+        mentions: The names and macros that the user's files refer to.
+        imports: The modules that were imported.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bindings: list[Binding] = []
+        self.mentions: set[str] = set()
+        self.imports: list[str] = []
+        self._macros: set[str] = set()
+        self._macros_used: set[str] = set()
+        self._files: list[Path] = []
+
+    def read_file(self, path: Path) -> None:
+        require(path.resolve() not in self._files, f"{path} includes itself; remove the cycle.")
+        self._files.append(path.resolve())
+        self.read(read_text(path), str(path))
+        self._files.pop()
+
+    def read(self, text: str, source: str) -> None:
+        place = source
+        try:
+            for statement in config_parser.ConfigParser(text, self):
+                line = f", line {statement.location.line_num}" if self._files else ""
+                place = source + line
+                self._obey(statement, place)
+                place = source
+        except (SyntaxError, tokenize.TokenError) as error:
+            line = (
+                f", line {error.lineno}" if self._files and isinstance(error, SyntaxError) else ""
+            )
+            raise UsageError(
+                f"cannot read {source}{line}: {error.args[0]} Write Name.setting = value, with "
+                "text in quotes."
+            ) from error
+        except ValueError as error:
+            raise UsageError(f"{place}: {error.args[0]}") from error
+
+    def bind(self, scope: str, selector: str, setting: str, value: Any, place: str) -> None:
+        if not setting:
+            selector, scope = f"{scope}/{selector}".lstrip("/"), ""
+            self._macros.add(selector)
+            gin.bind_parameter((selector, "gin.macro", "value"), value)
+        else:
+            if (settings := _check_name(selector)) is not None and setting not in settings:
+                raise unknown("setting", f"{selector}.{setting}", _suggestions(selector, setting))
+            gin.bind_parameter((scope, own_name(selector), setting), value)
+            selector = selector.rpartition(".")[2]
+        if self._in_users_text():
+            file = self._files[-1] if self._files else None
+            self.bindings.append(Binding(scope, selector, setting, place, file))
+
+    def check_macros(self) -> None:
+        for name in self._macros_used - self._macros:
+            raise unknown("macro", f"%{name}", (f"%{macro}" for macro in self._macros))
+
+    def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
+        scope, slash, selector = scoped_selector.rpartition("/")
+        settings = _check_name(selector)
+        require(evaluate, f"@{scoped_selector} needs brackets; write @{scoped_selector}().")
+        name = selector if settings is None else selector.rpartition(".")[2]
+        if "learning_rate" in (settings or ()) and name != "scale_by_learning_rate":
+            self._default_to_macro(own_name(selector), "learning_rate")
+        if self._files and self._in_users_text():
+            self.mentions.add(name)
+        return super().configurable_reference(scope + slash + name, evaluate)
+
+    def macro(self, name: str) -> Any:
+        self._macros_used.add(name)
+        if self._files and self._in_users_text():
+            self.mentions.add(name)
+        return super().macro(name)
+
+    def _default_to_macro(self, name: str, setting: str) -> None:
+        """Lets `--lr` reach whichever optimiser is chosen."""
+        if setting not in gin.get_bindings(name, resolve_references=False):
+            gin.bind_parameter(("", name, setting), super().macro(setting))
+
+    def _in_users_text(self) -> bool:
+        return not (self._files and is_shipped(self._files[-1]))
+
+    def _obey(self, statement: Any, place: str) -> None:
+        folder = self._files[-1].parent if self._files else None
+        if isinstance(statement, config_parser.BindingStatement):
+            self.bind(
+                statement.scope, statement.selector, statement.arg_name, statement.value, place
+            )
+        elif isinstance(statement, config_parser.IncludeStatement):
+            self.read_file(find_recipe(statement.filename, folder))
+        elif isinstance(statement, config_parser.ImportStatement):
+            _import(statement.module, folder)
+            self.imports.append(statement.module)
+
+
+def _check_name(selector: str) -> list[str] | None:
+    """The name's settings, or `None` for a name that the user gave to gin directly."""
+    if (settings := settings_of(selector)) is None:
+        try:
+            gin.get_configurable(selector)
+        except ValueError as error:
+            raise unknown("name", selector, known_names()) from error
+    return settings
+
+
+def _suggestions(selector: str, setting: str) -> list[str]:
+    """The same setting under another name, if there is one; otherwise this name's settings."""
+    names = [name for name in known_names() if "." not in name]
+    moved = [f"{name}.{setting}" for name in names if setting in (settings_of(name) or ())]
+    return moved or [f"{selector}.{name}" for name in settings_of(selector) or ()]
+
+
+def _import(module: str, folder: Path | None) -> None:
+    """Looks beside the recipe and in the working folder too."""
+    sys.path += [str(path) for path in (folder, Path.cwd()) if path and str(path) not in sys.path]
+    importlib.invalidate_caches()
+    try:
+        importlib.import_module(module)
+    except Exception as error:
+        raise UsageError(
+            f"importing {module} failed with {type(error).__name__}: {error}. It is looked for "
+            "beside the recipe, in the working folder and on PYTHONPATH."
+        ) from error

@@ -1,0 +1,38 @@
+"""Finds recipes. A shipped one is a `.gin` file whose first line describes it."""
+
+from pathlib import Path
+
+from jaxrl4llm import configs
+from jaxrl4llm.base.errors import unknown
+
+_FOLDER = Path(configs.__file__).resolve().parent
+_PREFIX = "jaxrl4llm/configs/"
+DEFAULTS = _FOLDER / "defaults.gin"
+
+
+def shipped() -> dict[str, Path]:
+    files = sorted(_FOLDER.rglob("*.gin"), key=lambda file: (len(file.parts), file))
+    return {file.stem: file for file in files if file != DEFAULTS}
+
+
+def is_shipped(path: Path) -> bool:
+    return path.resolve().is_relative_to(_FOLDER)
+
+
+def summary(path: Path) -> str:
+    return path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+
+
+def find_recipe(name: str, beside: Path | None = None) -> Path:
+    """From a shipped name, a package path, or a file's path; that may be relative to `beside`."""
+    if name in (recipes := shipped()):
+        return recipes[name]
+    places = [beside / name] if beside else []
+    places.append(Path(name).expanduser())
+    if name.startswith(_PREFIX):
+        places = [_FOLDER / name.removeprefix(_PREFIX)]
+    for place in places:
+        if place.is_file():
+            return place
+    nearby = map(str, Path(name).parent.glob("*.gin"))
+    raise unknown("recipe", name, [*recipes, *nearby], "A path to a .gin file also works.")

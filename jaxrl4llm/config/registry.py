@@ -1,0 +1,124 @@
+"""The names that a recipe can use.
+
+Each is a factory that gin calls once, while the run is built. A bare configurable function would
+read its bindings again on every call, so a jitted step or another thread could see stale ones.
+"""
+
+import functools
+import inspect
+import math
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gin
+import optax
+
+from jaxrl4llm import algorithms
+from jaxrl4llm.algorithms.algorithm import Function
+from jaxrl4llm.base.errors import require
+from jaxrl4llm.base.records import Sampling
+from jaxrl4llm.config.types import check_type
+from jaxrl4llm.learner.settings import Updates
+from jaxrl4llm.loop.settings import Evaluation, Run
+from jaxrl4llm.rollout.sizing import Rollout
+
+_SETTINGS: dict[str, list[str]] = {}
+
+
+def register(function: Function) -> Function:
+    """Makes `@name()` mean `function` with its bound settings, and returns it unchanged.
+
+    The settings are the parameters that are keyword-only or have a default.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    settings = [p for p in parameters if p.kind is p.KEYWORD_ONLY or p.default is not p.empty]
+    build = functools.partial(functools.partial, function)
+    _add(function.__name__, build, settings, _annotations(function))
+    return function
+
+
+def settings_of(selector: str) -> list[str] | None:
+    """What can be bound on `selector`, or `None` if it is not ours. Optax is added on demand."""
+    *package, name = selector.split(".")
+    if name not in _SETTINGS and package in ([], ["optax"], ["optax", "contrib"]):
+        _add_optax(name)
+    return _SETTINGS.get(name)
+
+
+def own_name(selector: str) -> str:
+    """The name that gin has for `selector`, which may be written with a package."""
+    name = selector.rpartition(".")[2]
+    return f"jaxrl4llm.{name}" if settings_of(selector) is not None else selector
+
+
+def known_names() -> list[str]:
+    return [*_SETTINGS, *(f"optax.{name}" for name in optax.__all__ if name.islower())]
+
+
+def _add(
+    name: str,
+    build: Callable[..., Any],
+    settings: Sequence[inspect.Parameter],
+    annotations: dict[str, Any],
+) -> None:
+    def factory(**bound: Any) -> Any:
+        for setting in settings:
+            given = setting.name in bound or setting.default is not setting.empty
+            require(given, f"{name}.{setting.name} is not set; bind it in a recipe or with -b.")
+        for setting_name, value in bound.items():
+            check_type(f"{name}.{setting_name}", value, annotations.get(setting_name, Any))
+        return build(**bound)
+
+    keywords = [p.replace(kind=p.KEYWORD_ONLY, annotation=p.empty) for p in settings]
+    vars(factory)["__signature__"] = inspect.Signature(keywords)
+    with gin.config.interactive_mode():  # A notebook cell may register a name again.
+        gin.external_configurable(factory, name, module="jaxrl4llm")
+    _SETTINGS[name] = [setting.name for setting in settings]
+
+
+def _annotations(target: Any) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(target)
+    except (NameError, TypeError):  # Names that exist only for a type checker.
+        return {}
+
+
+def _add_optax(name: str) -> None:
+    function = getattr(optax, name, None) or getattr(optax.contrib, name, None)
+    if not inspect.isfunction(function):
+        return
+
+    def build(**bound: Any) -> Any:
+        rate = bound.get("learning_rate")
+        require(
+            rate is None
+            or callable(rate)
+            or (isinstance(rate, int | float) and 0 <= rate < math.inf),
+            f"the learning rate is {rate!r}; set it to a number from 0 up, or to a schedule.",
+        )
+        return function(**bound)
+
+    parameters = inspect.signature(function).parameters.values()
+    _add(
+        name, build, [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)], {}
+    )
+
+
+def _chain(transforms: Sequence[optax.GradientTransformation]) -> optax.GradientTransformation:
+    """Gin cannot bind `optax.chain`'s positional arguments."""
+    return optax.chain(*transforms)
+
+
+def _add_built_ins() -> None:
+    records = (Run, Sampling, Evaluation, Rollout, Updates, algorithms.Algorithm)
+    targets: dict[str, Any] = {record.__name__: record for record in records} | {"chain": _chain}
+    for name, target in targets.items():
+        _add(
+            name, target, list(inspect.signature(target).parameters.values()), _annotations(target)
+        )
+    for stage in algorithms.STAGES:
+        register(stage)
+
+
+_add_built_ins()

@@ -1,0 +1,1 @@
+"""Turns a `Batch` into new weights, with pure jitted steps."""

@@ -1,0 +1,160 @@
+"""Packs replies into rows of one length, in which replies to the same prompt share it.
+
+A row holds a prompt without its last token, and each reply as a segment of its own that begins
+with that token. So every reply has exactly one position for each token that it must predict.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl4llm.base.batch import Array, Batch
+from jaxrl4llm.base.sizes import ceil_div, round_up
+
+_NO_PARENT = -1
+
+
+class Layout(NamedTuple):
+    """A micro-batch's shapes: `rows` with at most `replies` in each, cut to one of `lengths`."""
+
+    rows: int
+    lengths: tuple[int, ...]
+    replies: int
+    block: int
+    logit_chunk: int
+    remat: bool
+
+    @property
+    def length(self) -> int:
+        return max(self.lengths)
+
+
+class Packed(NamedTuple):
+    """The model's inputs, `[rows, length]` each."""
+
+    tokens: Array
+    targets: Array
+    positions: Array
+    segments: Array
+    parents: Array
+    temperatures: Array
+
+
+class MicroBatch(NamedTuple):
+    """Packed rows, and the replies in them as a `Batch` of `rows * replies` rows.
+
+    Reply `i` is row `sources[i]` of the full batch, or filler if that is -1. It lies in packed row
+    `i // replies`, from position `starts[i]`.
+    """
+
+    packed: Packed
+    batch: Batch
+    starts: Array
+    sources: Array
+
+
+@dataclass
+class _Row:
+    used: int = 0
+    count: int = 0
+    replies: dict[bytes, list[int]] = field(default_factory=dict)
+
+
+def pack(batch: Batch, selected: np.ndarray, layout: Layout) -> list[MicroBatch]:
+    """Packs the valid rows of a host batch among the `[B]` selection."""
+    rows = _Packer(batch, layout).assign(np.flatnonzero(selected & batch.valid).tolist())
+    rows += [_Row()] * (-len(rows) % layout.rows)
+    starts = range(0, len(rows), layout.rows)
+    return [_lay_out(batch, rows[start : start + layout.rows], layout) for start in starts]
+
+
+def _reply_lengths(mask: np.ndarray) -> np.ndarray:
+    return np.asarray((mask * np.arange(1, mask.shape[1] + 1)).max(axis=1))
+
+
+class _Packer:
+    """First fit, largest first. A family is split, repeating its prompt, only to save a row."""
+
+    def __init__(self, batch: Batch, layout: Layout) -> None:
+        self.batch, self.layout, self.lengths = batch, layout, _reply_lengths(batch.mask)
+
+    def assign(self, replies: Iterable[int]) -> list[_Row]:
+        families: dict[bytes, list[int]] = {}
+        for reply in sorted(replies, key=lambda reply: -self.lengths[reply]):
+            prompt = self.batch.prompts[reply, : self.batch.prompt_lengths[reply]]
+            families.setdefault(prompt.tobytes(), []).append(reply)
+        costs = {prompt: self._cost(_Row(), prompt, family) for prompt, family in families.items()}
+        fewest = round_up(ceil_div(sum(costs.values()), self.layout.length), self.layout.rows)
+        rows = [_Row() for _ in range(fewest)]
+        largest_first = sorted(families, key=lambda prompt: -costs[prompt])
+        left = [p for p in largest_first if not self._place(rows, p, families[p])]
+        for prompt in left:
+            for reply in families[prompt]:
+                if not self._place(rows, prompt, [reply]):
+                    rows.append(_Row())
+                    fits = self._place(rows[-1:], prompt, [reply])
+                    assert fits, "a layout's rows hold the batch's longest prompt and reply"
+        return sorted((row for row in rows if row.count), key=lambda row: -row.used)
+
+    def _cost(self, row: _Row, prompt: bytes, replies: list[int]) -> int:
+        shared = 0 if prompt in row.replies else self.batch.prompt_lengths[replies[0]] - 1
+        return int(shared + self.lengths[replies].sum())
+
+    def _place(self, rows: list[_Row], prompt: bytes, replies: list[int]) -> bool:
+        for row in sorted(rows, key=lambda row: prompt not in row.replies):
+            used, count = row.used + self._cost(row, prompt, replies), row.count + len(replies)
+            if used <= self.layout.length and count <= self.layout.replies:
+                row.used, row.count = used, count
+                row.replies.setdefault(prompt, []).extend(replies)
+                return True
+        return False
+
+
+def _lay_out(batch: Batch, rows: list[_Row], layout: Layout) -> MicroBatch:
+    length = min(size for size in layout.lengths if all(row.used <= size for row in rows))
+    shape = (layout.rows, length)
+    packed = Packed(
+        tokens=np.zeros(shape, np.int32),
+        targets=np.zeros(shape, np.int32),
+        positions=np.zeros(shape, np.int32),
+        # A segment is named by where it starts, so padding is many segments that see no other.
+        segments=np.tile(np.arange(length, dtype=np.int32), (layout.rows, 1)),
+        parents=np.full(shape, _NO_PARENT, np.int32),
+        temperatures=np.ones(shape, np.float32),
+    )
+    starts = np.zeros((layout.rows, layout.replies), np.int32)
+    sources = np.full_like(starts, -1)
+    for index, row in enumerate(rows):
+        placed = _write_row(Packed(*(column[index] for column in packed)), batch, row)
+        sources[index, : len(placed)] = list(placed)
+        starts[index, : len(placed)] = list(placed.values())
+    flat = sources.ravel()
+    # Filler repeats a real reply, so that terms meet no values that real data would not give them.
+    replies = jax.tree.map(lambda column: column[np.where(flat < 0, flat[0], flat)], batch)
+    return MicroBatch(packed, replies.keep(flat >= 0), starts.ravel(), flat)
+
+
+def _write_row(out: Packed, batch: Batch, row: _Row) -> dict[int, int]:
+    """Fills one row's columns, and returns where each reply starts."""
+    starts, end = {}, 0
+
+    def append(tokens: np.ndarray, first_position: int, parent: int) -> slice:
+        nonlocal end
+        span = slice(end, end := end + len(tokens))
+        out.tokens[span], out.segments[span], out.parents[span] = tokens, span.start, parent
+        out.positions[span] = first_position + np.arange(len(tokens))
+        return span
+
+    for family in row.replies.values():
+        prompt = batch.prompts[family[0], : batch.prompt_lengths[family[0]]]
+        shared = append(prompt[:-1], 0, _NO_PARENT)
+        parent = shared.start if len(prompt) > 1 else _NO_PARENT
+        for reply, length in zip(family, _reply_lengths(batch.mask[family]), strict=True):
+            targets = batch.tokens[reply, :length]
+            span = append(np.concatenate([prompt[-1:], targets[:-1]]), len(prompt) - 1, parent)
+            out.targets[span], out.temperatures[span] = targets, batch.temperatures[reply]
+            starts[reply] = span.start
+    return starts

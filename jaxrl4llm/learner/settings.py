@@ -1,0 +1,90 @@
+"""How updates are made, and the micro-batch shape that follows from it."""
+
+from dataclasses import dataclass
+
+import jax
+import optax
+
+from jaxrl4llm.base.batch import Batch
+from jaxrl4llm.base.errors import UsageError, require, require_at_least
+from jaxrl4llm.base.sizes import ceil_div, round_up
+from jaxrl4llm.learner.packing import Layout
+from jaxrl4llm.models.decoder import Decoder
+from jaxrl4llm.sharding.mesh import device_memory, on_cpu, row_shards
+
+_CPU_LENGTH_SHARES = (0.4, 0.7, 0.82, 1)
+
+
+@dataclass(frozen=True)
+class Updates:
+    """How a step's batch changes the weights.
+
+    Attributes:
+        optimizer: Any Optax optimiser. Its schedules count updates.
+        max_grad_norm: Gradients are scaled down to this norm. `None` leaves them alone.
+        epochs: Passes over a step's batch.
+        minibatches: Updates in each pass. Each takes whole groups.
+        row_length: Tokens that a device works on at once. It changes only speed and memory.
+        remat: Whether to recompute layers in the backward pass. By default, when memory needs it.
+    """
+
+    optimizer: optax.GradientTransformation
+    max_grad_norm: float | None = 1.0
+    epochs: int = 1
+    minibatches: int = 1
+    row_length: int | None = None
+    remat: bool | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "epochs", "minibatches", "row_length")
+        require(
+            self.max_grad_norm is None or self.max_grad_norm > 0,
+            f"Updates.max_grad_norm is {self.max_grad_norm}; set it above 0, or to None.",
+        )
+        _check_optimizer(self.optimizer)
+
+
+def _check_optimizer(optimizer: optax.GradientTransformation) -> None:
+    params = {"kernel": jax.ShapeDtypeStruct((2, 2), "float32")}
+    try:
+        jax.eval_shape(lambda p: optimizer.update(p, optimizer.init(p), p), params)
+    except (TypeError, AttributeError) as error:
+        raise UsageError(
+            f"Updates.optimizer cannot make an update ({error}); check its settings."
+        ) from error
+
+
+def choose_layout(decoder: Decoder, updates: Updates, batch: Batch, groups: int) -> Layout:
+    """Depends on the batch's shape and not on its contents, so that one compilation serves."""
+    cpu, shards = on_cpu(decoder.mesh), row_shards(decoder.mesh)
+    (replies, reply_length), prompt_length = batch.tokens.shape, batch.prompts.shape[1] - 1
+    # Rows hold whole groups if they can, and enough of them for efficient matrix products.
+    group = prompt_length + ceil_div(replies, groups) * reply_length
+    efficient, most = (384, 1280) if cpu else (4096, 8192)
+    available = ceil_div(groups, updates.minibatches * shards)
+    wanted = updates.row_length or min(group * min(ceil_div(efficient, group), available), most)
+    block = 64 if cpu else 512
+    length = round_up(max(wanted, prompt_length + reply_length), block)
+    # A CPU compiles quickly and pays dearly for padding, so rows that are not full are cut shorter.
+    shares = _CPU_LENGTH_SHARES if cpu else (1,)
+    return Layout(
+        rows=shards,
+        lengths=tuple(sorted({round_up(int(share * length), block) for share in shares})),
+        replies=min(replies, max(length // 16, 1)),
+        block=block,
+        logit_chunk=1024 if cpu else 8192 * decoder.mesh.shape["tensor"],
+        remat=_needs_remat(decoder, length) if updates.remat is None else updates.remat,
+    )
+
+
+def _needs_remat(decoder: Decoder, length: int) -> bool:
+    c, mesh = decoder.config, decoder.mesh
+    saved = (
+        length * c.layers * (4 * c.width + (5 * c.width + 2 * c.mlp_width) * decoder.dtype.itemsize)
+    )
+    weights = 4 * sum(leaf.size for leaf in jax.tree.leaves(decoder.shapes()))
+    # Weights, two moments, two gradients and the sampler's copy.
+    state = 6 * weights / (mesh.shape["fsdp"] * mesh.shape["tensor"])
+    # Without remat, a sharded layer's gathered weights are kept for the backward pass too.
+    gathered = weights / mesh.shape["tensor"] * (mesh.shape["fsdp"] > 1)
+    return bool(saved + state + gathered > 0.6 * device_memory(mesh))

@@ -1,0 +1,43 @@
+"""Decides when trouble has lasted long enough to stop a run."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxrl4llm.base.errors import RunFailed
+from jaxrl4llm.base.records import Group
+from jaxrl4llm.loop.statistics import commonest_error
+
+
+class Health:
+    """Counts consecutive steps on which most rewards failed, or every gradient did."""
+
+    def __init__(self, patience: int) -> None:
+        self._patience = patience
+        self._bad_rewards = self._bad_gradients = 0
+
+    def check(self, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
+        episodes = sum(len(group.trajectories) for group in groups)
+        mostly_failed = 2 * metrics["reward_errors"] >= episodes
+        self._bad_rewards = self._bad_rewards + 1 if mostly_failed else 0
+        all_skipped = metrics["skipped_updates"] and not metrics["updates"]
+        self._bad_gradients = self._bad_gradients + 1 if all_skipped else 0
+        if self._bad_rewards >= self._patience:
+            raise RunFailed(
+                f"the reward failed on half or more of the samples for {self._patience} steps in a "
+                f"row ({commonest_error(groups)}). Repair it, or raise Run.patience."
+            )
+        if self._bad_gradients >= self._patience:
+            raise RunFailed(
+                f"the gradient was not finite for {self._patience} steps in a row, so the weights "
+                "are not changing. Check the loss terms, or try --dtype float32 or a lower --lr."
+            )
+
+
+def reward_warning(groups: Sequence[Group]) -> str | None:
+    episodes = [trajectory for group in groups for trajectory in group.trajectories]
+    if not (failed := sum(episode.reward is None for episode in episodes)):
+        return None
+    return (
+        f"warning: {failed} of {len(episodes)} samples got no reward and were left out: "
+        f"{commonest_error(groups)!s:.300}"
+    )

@@ -1,0 +1,74 @@
+"""Reports each step and evaluation: to the run's logs, to TensorBoard and to the display."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxrl4llm.base.records import Group
+from jaxrl4llm.checkpoint.folder import RunFolder
+from jaxrl4llm.loop.health import reward_warning
+from jaxrl4llm.loop.progress import Display, describe_evaluation
+from jaxrl4llm.loop.statistics import evaluation_metrics
+
+# Enough to read what a policy is doing, without filling a disk.
+_GROUPS_KEPT = 16
+
+
+class Journal:
+    """Opening it forgets what was logged after step `start`."""
+
+    def __init__(self, folder: RunFolder, display: Display, start: int, steps: int) -> None:
+        from tensorboardX import SummaryWriter
+
+        folder.rewind(start)
+        self._folder, self._display, self._steps = folder, display, steps
+        self._board = SummaryWriter(str(folder.tensorboard), purge_step=start + 1, flush_secs=10)
+        self.evaluated = {result["step"] for result in folder.evaluations.read()}
+
+    def step(self, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
+        self._folder.write_samples(metrics["step"], _episodes(metrics["step"], groups))
+        self._folder.metrics.append(metrics)
+        self._plot("train", metrics)
+        self._display.step_done(metrics, self._steps)
+        self._warn(groups)
+        if metrics["skipped_updates"]:
+            self._display.say("warning: a gradient was not finite, so its update was skipped.")
+
+    def evaluation(self, step: int, groups: Sequence[Group]) -> None:
+        result = {"step": step, **evaluation_metrics(groups)}
+        self._folder.evaluations.append(result)
+        self._plot("eval", result | {f"pass_at_{k}": v for k, v in result["pass_at"].items()})
+        self._display.say(f"held out, after step {step}: {describe_evaluation(result)}")
+        self._warn(groups)
+        self.evaluated.add(step)
+
+    def close(self) -> None:
+        self._board.close()
+
+    def _warn(self, groups: Sequence[Group]) -> None:
+        if warning := reward_warning(groups):
+            self._display.say(warning)
+
+    def _plot(self, section: str, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            if name != "step" and isinstance(value, int | float):
+                self._board.add_scalar(f"{section}/{name}", value, values["step"])
+
+
+def _episodes(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
+    """The first groups, and every one in which a reward failed."""
+    for number, group in enumerate(groups):
+        if number >= _GROUPS_KEPT and len(group.rewards) == len(group.trajectories):
+            continue
+        for turn in group.turns:
+            yield {
+                "step": step,
+                "id": turn.completion.request.id,
+                "example": group.task.index,
+                "prompt": group.task.row["prompt"],
+                "answer": group.task.row.get("answer"),
+                "completion": turn.text,
+                "reward": turn.score.value,
+                "error": turn.score.error,
+                "finish": turn.completion.finish,
+                "tokens": turn.completion.tokens,
+            }

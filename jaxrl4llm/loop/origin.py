@@ -1,0 +1,58 @@
+"""Resolves MODEL: a hub id, a Hugging Face folder, or a run folder as `RUN`, `RUN@40`, `RUN@best`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+from jax.sharding import Mesh
+
+from jaxrl4llm.base.protocols import Params
+from jaxrl4llm.checkpoint.folder import RunFolder
+from jaxrl4llm.models.hub import locate
+from jaxrl4llm.models.model import Model, describe_model
+from jaxrl4llm.models.weights import read_weights
+from jaxrl4llm.sharding.rules import param_shardings
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A model whose weights have not been read yet.
+
+    Attributes:
+        model: Its description.
+        revision: The hub's commit, or the run's step.
+        checkpoint: The Orbax tree that holds the weights, if they are not safetensors.
+    """
+
+    model: Model
+    revision: str | None
+    checkpoint: Path | None = None
+
+    def read_params(self) -> Params:
+        decoder = self.model.decoder
+        if self.checkpoint is None:
+            return read_weights(self.model.folder, decoder)
+        from jaxrl4llm.checkpoint.store import read_tree  # Orbax is slow to import.
+
+        shapes = decoder.shapes()
+        placed = jax.tree.map(
+            lambda leaf, at: leaf.update(sharding=at), shapes, param_shardings(shapes, decoder.mesh)
+        )
+        return dict(read_tree(self.checkpoint, placed))
+
+
+def find_origin(name: str, mesh: Mesh, dtype: str | None) -> Origin:
+    path, at, choice = name.rpartition("@")
+    if RunFolder(name).exists:
+        return run_origin(RunFolder(name), None, mesh, dtype)
+    if at and RunFolder(path).exists:
+        return run_origin(RunFolder(path), choice, mesh, dtype)
+    folder, revision = locate(name)
+    return Origin(describe_model(folder, mesh, dtype), revision)
+
+
+def run_origin(run: RunFolder, choice: str | None, mesh: Mesh, dtype: str | None) -> Origin:
+    run.read_manifest()
+    step = run.pick_step(choice)
+    model = describe_model(run.model, mesh, dtype)
+    return Origin(model, f"step {step}", run.checkpoints / str(step) / "params")

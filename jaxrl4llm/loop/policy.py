@@ -1,0 +1,99 @@
+"""A model with its weights, ready to reply, be scored or be exported."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from jaxrl4llm.base.errors import RunFailed, require
+from jaxrl4llm.base.protocols import Params
+from jaxrl4llm.base.records import Completion, Prompt, Request, Sampling
+from jaxrl4llm.base.sizes import round_up
+from jaxrl4llm.data.examples import Data, check_prompt, load_examples
+from jaxrl4llm.data.tasks import tokenize
+from jaxrl4llm.loop.compilation import enable_compilation_cache
+from jaxrl4llm.loop.health import reward_warning
+from jaxrl4llm.loop.origin import find_origin
+from jaxrl4llm.loop.progress import Display
+from jaxrl4llm.loop.statistics import commonest_error, evaluation_metrics
+from jaxrl4llm.models.export import export
+from jaxrl4llm.models.model import Model
+from jaxrl4llm.rewards.lookup import Reward, find_reward
+from jaxrl4llm.rewards.scorer import FunctionScorer
+from jaxrl4llm.rollout.scheduler import Sampler
+from jaxrl4llm.rollout.source import Episodes
+from jaxrl4llm.sharding.mesh import make_mesh
+
+
+class Policy:
+    """The keywords that its methods do not name are those of `Sampling`."""
+
+    def __init__(self, model: Model, params: Params) -> None:
+        self.model, self.params = model, params
+        self._samplers: dict[tuple[int, int, int], Sampler] = {}
+
+    def generate(self, prompt: Prompt, *, seed: int = 0, **sampling: Any) -> str:
+        """The text of one chat reply."""
+        return self.model.tokenizer.decode_reply(
+            self.complete(prompt, seed=seed, **sampling).tokens
+        )
+
+    def complete(self, prompt: Prompt, *, seed: int = 0, **sampling: Any) -> Completion:
+        """One chat reply, with its tokens and their log-probabilities."""
+        settings = Sampling(**sampling)
+        tokens = self.model.encode(check_prompt(prompt, "the request"), settings.max_new_tokens)
+        sampler = self._sampler(1, len(tokens), settings.max_new_tokens)
+        return sampler.complete([Request((0, 0, 0), tokens, settings, seed)])[0]
+
+    def evaluate(
+        self,
+        data: Data,
+        *,
+        reward: Reward = "last_number",
+        samples: int = 1,
+        examples: int | None = None,
+        seed: int = 0,
+        **sampling: Any,
+    ) -> dict[str, Any]:
+        """Scores the first `examples` rows. A built-in task is scored on its held-out split."""
+        require(samples > 0, f"samples is {samples}; set it to 1 or more.")
+        require(examples is None or examples > 0, f"examples is {examples}; set it to 1 or more.")
+        settings, scorer = Sampling(**sampling), FunctionScorer(find_reward(reward))
+        rows = load_examples(data, split="test").first(examples)
+        scorer.check(rows.rows, rows.places)
+        tasks = tokenize(rows, partial(self.model.encode, max_new_tokens=settings.max_new_tokens))
+        longest = max(len(task.prompt) for task in tasks)
+        sampler = self._sampler(len(tasks) * samples, longest, settings.max_new_tokens)
+        decode = self.model.tokenizer.decode_reply
+        episodes = Episodes(sampler, scorer, decode, settings, samples, seed)
+        with Display().live() as display:
+            groups = episodes.run(dict(enumerate(tasks)), partial(display.working, "evaluating"))
+        if not any(group.rewards for group in groups):
+            raise RunFailed(f"the reward failed on every sample ({commonest_error(groups)}).")
+        if warning := reward_warning(groups):
+            display.say(warning)
+        return evaluation_metrics(groups)
+
+    def export(self, folder: str | os.PathLike[str], *, dtype: str | None = None) -> Path:
+        """Writes a complete Hugging Face folder; in float32, which keeps every bit, by default."""
+        return export(self.model, self.params, Path(folder), dtype=dtype)
+
+    def _sampler(self, replies: int, prompt_length: int, budget: int) -> Sampler:
+        """The last sampler is kept, and sizes are rounded, so that a second call is quick."""
+        key = (replies, round_up(prompt_length, 64), budget)
+        if key not in self._samplers or self._samplers[key].busy:
+            self._samplers.clear()
+            self._samplers[key] = Sampler(
+                self.model, replies=replies, prompt_length=key[1], max_new_tokens=budget
+            )
+        self._samplers[key].set_params(self.params)
+        return self._samplers[key]
+
+
+def load(
+    model: str | os.PathLike[str], *, mesh: str | None = None, dtype: str | None = None
+) -> Policy:
+    """Opens a hub id, a Hugging Face folder, or a run folder (`RUN`, `RUN@40`, `RUN@best`)."""
+    enable_compilation_cache()
+    origin = find_origin(os.fspath(model), make_mesh(mesh), dtype)
+    return Policy(origin.model, origin.read_params())

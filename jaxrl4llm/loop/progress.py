@@ -1,0 +1,68 @@
+"""What a run shows on standard error: a line per event, and a live bar on a terminal."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from jaxrl4llm.base.text import printable
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=20),
+            TextColumn("{task.fields[status]}", markup=False),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=2,
+            disable=not (self._console.is_terminal or self._console.is_jupyter),
+        )
+        self._task = self._bar.add_task("starting", total=1, status="")
+        self._step_ends: deque[float] = deque(maxlen=20)
+
+    @contextmanager
+    def live(self) -> Iterator["Display"]:
+        if self._bar.disable:
+            yield self
+            return
+        with self._bar:
+            yield self
+
+    def say(self, message: str) -> None:
+        self._console.print(printable(message), soft_wrap=True)
+
+    def working(self, activity: str, done: float) -> None:
+        self._bar.update(self._task, description=activity, completed=done)
+
+    def step_done(self, metrics: Mapping[str, Any], steps: int) -> None:
+        self._step_ends.append(time.monotonic())
+        ends = self._step_ends
+        # From the clock where possible, so that evaluation and saving are counted too.
+        pace = (ends[-1] - ends[0]) / (len(ends) - 1) if len(ends) > 1 else metrics["seconds"]
+        left = timedelta(seconds=round(pace * (steps - metrics["step"])))
+        reward, speed = _number(metrics["reward"]), metrics["tokens"] / metrics["seconds"]
+        self._bar.update(self._task, status=f"reward {reward}  {speed:,.0f} tokens/s  {left} left")
+        self.say(
+            f"step {metrics['step']:>{len(str(steps))}}/{steps}  reward {reward}  "
+            f"entropy {_number(metrics['entropy'])}  length {metrics['reply_length']:.0f}  "
+            f"{speed:,.0f} tokens/s  {left} left"
+        )
+
+
+def describe_evaluation(result: Mapping[str, Any]) -> str:
+    interval = result["interval"]
+    spread = f" (95% interval {interval[0]:.3f} to {interval[1]:.3f})" if interval else ""
+    return f"reward {_number(result['reward'])}{spread} on {result['examples']} examples"
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"

@@ -1,0 +1,86 @@
+"""Everything that defines a run."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxrl4llm.algorithms import Algorithm
+from jaxrl4llm.base.errors import require, require_at_least
+from jaxrl4llm.base.records import Sampling
+from jaxrl4llm.data.examples import Data
+from jaxrl4llm.learner.settings import Updates
+from jaxrl4llm.rollout.sizing import Rollout
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Scoring on held-out data: before step 1, every `every` steps, and after the last.
+
+    Attributes:
+        data: By default, a built-in task's held-out split. A file has none.
+        every: 0 turns evaluation off.
+        examples: How many rows to use, from the first on. `None` uses all.
+        samples: Replies to each.
+        temperature: By default, that of training.
+    """
+
+    data: Data | None = None
+    every: int = 20
+    examples: int | None = 256
+    samples: int = 1
+    temperature: float | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(0, self, "every", "temperature")
+        require_at_least(1, self, "examples", "samples")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run's settings. docs/settings.md describes each."""
+
+    algorithm: Algorithm
+    updates: Updates
+    sampling: Sampling = field(default_factory=Sampling)
+    rollout: Rollout = field(default_factory=Rollout)
+    evaluation: Evaluation = field(default_factory=Evaluation)
+    model: str | None = None
+    data: Data | None = None
+    reward: str | Callable[..., Any] = "last_number"
+    reward_timeout: float | None = 300.0
+    out: str | os.PathLike[str] | None = None
+    steps: int = 100
+    prompts: int = 8
+    samples: int = 8
+    seed: int = 0
+    shuffle: bool = True
+    dtype: str | None = None
+    mesh: str | None = None
+    save_every: int = 20
+    keep_checkpoints: int = 2
+    patience: int = 3
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "steps", "prompts", "samples", "keep_checkpoints", "patience")
+        require_at_least(0, self, "seed", "save_every", "reward_timeout")
+        require(self.seed < 2**32, f"Run.seed is {self.seed}; set it below 2**32.")
+        require(
+            self.sampling.temperature > 0,
+            "Sampling.temperature is 0, so a group's replies would all be the same; set it above "
+            "0. For greedy evaluation, set Evaluation.temperature.",
+        )
+        require(
+            self.updates.minibatches <= self.prompts,
+            f"Updates.minibatches is {self.updates.minibatches}, but each takes whole groups and "
+            f"a step has {self.prompts}; lower it or raise --prompts.",
+        )
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """A run's settings as text: the contents of `config.gin`, and each value by its name."""
+
+    name: str
+    text: str
+    values: Mapping[str, str]

@@ -1,0 +1,1 @@
+"""Language models behind pure functions, and the Hugging Face folders that they come from."""

@@ -1,0 +1,47 @@
+"""How a layer's queries meet keys, and the way that goes through a cache.
+
+Axes: `H` key-value heads, `G` query heads for each of them, `d` a head's width, `L` cached tokens.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl4llm.models.products import contract
+
+# (queries [B, T, H, G, d], keys [B, T, H, d], values, the layer's cache) -> (like queries, cache)
+Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
+
+
+class KV(NamedTuple):
+    """One layer's cache, `[B, H, L, d]` each."""
+
+    keys: jax.Array
+    values: jax.Array
+
+
+def cached(positions: jax.Array) -> Attend:
+    """Writes keys and values at `positions` `[B, T]`, then sees the cache up to each of them."""
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: KV) -> tuple[jax.Array, KV]:
+        write = jax.vmap(lambda old, new, at: jax.lax.dynamic_update_slice(old, new, (0, at, 0)))
+        cache = KV(
+            write(cache.keys, k.swapaxes(1, 2), positions[:, 0]),
+            write(cache.values, v.swapaxes(1, 2), positions[:, 0]),
+        )
+        visible = jnp.arange(cache.keys.shape[2]) <= positions[:, :, None]
+        return _mix(q, cache, visible), cache
+
+    return attend
+
+
+def _mix(q: jax.Array, kv: KV, visible: jax.Array) -> jax.Array:
+    rows, length, heads, group, width = q.shape
+    # As plain batched matrix products, which every backend has a fast kernel for.
+    queries = q.swapaxes(1, 2).reshape(rows, heads, length * group, width)
+    scores = contract("bhqd,bhld->bhql", queries, kv.keys, jnp.float32) * width**-0.5
+    scores = jnp.where(jnp.repeat(visible, group, axis=1)[:, None], scores, -jnp.inf)
+    mixed = contract("bhql,bhld->bhqd", jax.nn.softmax(scores).astype(q.dtype), kv.values)
+    return mixed.reshape(rows, heads, length, group, width).swapaxes(1, 2)

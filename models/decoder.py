@@ -1,0 +1,151 @@
+"""The Llama decoder: Linen layers behind one pure function for training and decoding."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh
+
+from jaxrl4llm.base.protocols import Params
+from jaxrl4llm.models.attention import Attend
+from jaxrl4llm.models.config import DecoderConfig
+from jaxrl4llm.models.products import COSTLY, project
+from jaxrl4llm.models.rope import Rotation, rotate, rotation
+from jaxrl4llm.sharding.rules import ROWS, constrain
+
+_initial = nn.initializers.normal(0.02)
+
+
+class Linear(nn.Module):
+    """Keeps its kernel as `[out, in]`, like the checkpoints, and computes in the input's type."""
+
+    features: int
+    use_bias: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        kernel = self.param("kernel", _initial, (self.features, x.shape[-1]))
+        y = checkpoint_name(project(x, kernel), COSTLY)
+        if self.use_bias:
+            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
+        return y
+
+
+class Block(nn.Module):
+    """Attention and a gated MLP on a float32 residual stream."""
+
+    config: DecoderConfig
+    dtype: Any
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, rope: Rotation, attend: Attend, cache: Any
+    ) -> tuple[jax.Array, Any]:
+        c = self.config
+        # One matmul, ordered by key-value head so that a tensor shard holds whole heads.
+        per_kv_head = c.heads // c.kv_heads + 2
+        fused = Linear(c.kv_heads * per_kv_head * c.head_dim, c.attention_bias, name="qkv")
+        qkv = fused(self._norm("attention_norm", x)).reshape(
+            *x.shape[:2], c.kv_heads, -1, c.head_dim
+        )
+        q, k, v = rotate(qkv[..., :-2, :], rope), rotate(qkv[..., -2, :], rope), qkv[..., -1, :]
+        mixed, cache = attend(q, k, v, cache)
+        x += Linear(c.width, c.attention_bias, name="out")(mixed.reshape(*x.shape[:2], -1))
+
+        normed = self._norm("mlp_norm", x)
+        gate = Linear(c.mlp_width, c.mlp_bias, name="gate")(normed)
+        up = Linear(c.mlp_width, c.mlp_bias, name="up")(normed)
+        return x + Linear(c.width, c.mlp_bias, name="down")(nn.silu(gate) * up), cache
+
+    def _norm(self, name: str, x: jax.Array) -> jax.Array:
+        return nn.RMSNorm(self.config.norm_eps, dtype=self.dtype, name=name)(x)
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A model without its parameters.
+
+    `params["layers"]` is either one tree of stacked arrays, which is scanned and so compiles
+    quickly, or a list of trees, which is unrolled and so decodes without slicing weights.
+
+    Attributes:
+        config: The shape.
+        mesh: Where activations live.
+        dtype: What matrix products are computed in.
+        token_count: The ids that the tokenizer has. Spare rows of the vocabulary get no probability.
+    """
+
+    config: DecoderConfig
+    mesh: Mesh
+    dtype: Any
+    token_count: int
+
+    def embed(self, params: Params, tokens: jax.Array) -> jax.Array:
+        return jnp.asarray(params["embedding"][tokens], jnp.float32)
+
+    def apply(
+        self,
+        params: Params,
+        embeddings: jax.Array,
+        positions: jax.Array,
+        attend: Attend,
+        cache: Any = None,
+        *,
+        remat: bool = False,
+    ) -> tuple[jax.Array, Any]:
+        """Final hidden states `[B, T, D]` and the new cache, which has an entry per layer.
+
+        The backward pass keeps the results of matrix products, or with `remat` only each layer's
+        input, and computes the rest again.
+        """
+        rope = rotation(positions, self.config.rope, self.config.head_dim)
+
+        def layer(x: jax.Array, own: tuple[Params, Any]) -> Any:
+            x = constrain(x, self.mesh, ROWS)
+            return Block(self.config, self.dtype).apply({"params": own[0]}, x, rope, attend, own[1])
+
+        x, layers = embeddings, params["layers"]
+        if isinstance(layers, list):
+            cache = list(cache or [None] * len(layers))
+            for index, weights in enumerate(layers):
+                x, cache[index] = layer(x, (weights, cache[index]))
+        else:
+            policy = None if remat else jax.checkpoint_policies.save_only_these_names(COSTLY)
+            body = jax.checkpoint(layer, prevent_cse=False, policy=policy)
+            x, cache = jax.lax.scan(body, x, (layers, cache))
+        norm = nn.RMSNorm(self.config.norm_eps, dtype=self.dtype)
+        return jnp.asarray(norm.apply({"params": params["final_norm"]}, x)), cache
+
+    def shapes(self) -> Params:
+        """The float32 parameters, with stacked layers, as `ShapeDtypeStruct`s."""
+        c = self.config
+
+        def block(key: jax.Array) -> Any:
+            rope = rotation(jnp.zeros((1, 1)), c.rope, c.head_dim)
+            x = jnp.zeros((1, 1, c.width))
+            return Block(c, self.dtype).init(key, x, rope, lambda q, k, v, _: (q, None), None)
+
+        stacked = jax.eval_shape(
+            lambda: jax.vmap(block)(jax.random.split(jax.random.key(0), c.layers))
+        )
+        table = jax.ShapeDtypeStruct((c.vocab_size, c.width), jnp.float32)
+        return {
+            "embedding": table,
+            "layers": stacked["params"],
+            "final_norm": {"scale": jax.ShapeDtypeStruct((c.width,), jnp.float32)},
+            **({} if c.tied else {"head": table}),
+        }
+
+
+def unstack(params: Params, dtype: Any) -> Params:
+    """The form for decoding: a list of layers, with matrices in `dtype`."""
+
+    def cast(leaf: jax.Array) -> jax.Array:
+        return leaf.astype(dtype) if leaf.ndim > 1 else leaf
+
+    depth = len(jax.tree.leaves(params["layers"])[0])
+    layers = [jax.tree.map(lambda leaf, i=i: leaf[i], params["layers"]) for i in range(depth)]
+    return dict(jax.tree.map(cast, {**params, "layers": layers}))

@@ -1,0 +1,104 @@
+"""Writes a complete Hugging Face folder."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict
+from safetensors.numpy import save_file
+
+from jaxrl4llm.base.errors import UsageError, require, unknown
+from jaxrl4llm.base.files import read_json, write_json
+from jaxrl4llm.base.protocols import Params
+from jaxrl4llm.models.hub import copy_description
+from jaxrl4llm.models.layout import pieces
+from jaxrl4llm.models.model import Model
+from jaxrl4llm.models.weights import INDEX
+
+_DTYPES = ("bfloat16", "float16", "float32")
+_SHARD_BYTES = 4 * 10**9
+
+
+def export(
+    model: Model,
+    params: Params,
+    folder: str | Path,
+    *,
+    dtype: str | None = None,
+    shard_bytes: int = _SHARD_BYTES,
+) -> Path:
+    """Writes weights, config, tokenizer, chat template and stop ids. The folder appears whole.
+
+    Args:
+        model: The description.
+        params: The weights.
+        folder: A new or empty folder.
+        dtype: The weights' type. The default is float32, because RL's updates are often smaller
+            than the gaps between 16-bit numbers, which would round them away.
+        shard_bytes: Weights beyond this size are split over several files.
+    """
+    target, dtype = Path(folder).expanduser().resolve(), dtype or "float32"
+    if dtype not in _DTYPES:
+        raise unknown("dtype", dtype, _DTYPES)
+    require(
+        not target.exists() or (target.is_dir() and not any(target.iterdir())),
+        f"{folder} already exists and is not empty; export to a new folder.",
+    )
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        copy_description(model.folder, partial)
+        _write_settings(model, partial, dtype)
+        _write_shards(_tensors(model, params, dtype), partial, shard_bytes)
+        partial.replace(target)
+    except OSError as error:
+        raise UsageError(f"cannot write {folder}: {error}. Choose another place.") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return target
+
+
+def _write_settings(model: Model, folder: Path, dtype: str) -> None:
+    config = read_json(folder / "config.json")
+    spellings = [name for name in ("dtype", "torch_dtype") if name in config] or ["dtype"]
+    write_json(folder / "config.json", config | dict.fromkeys(spellings, dtype))
+    # Other runtimes look for stop ids in this file alone.
+    path = folder / "generation_config.json"
+    generation = read_json(path) if path.is_file() else {}
+    generation.pop("_from_model_config", None)
+    write_json(path, generation | {"eos_token_id": list(model.tokenizer.stop_ids) or None})
+
+
+def _tensors(model: Model, params: Params, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
+    for path, leaf in flatten_dict(params).items():
+        array = np.asarray(leaf).astype(jnp.dtype(dtype), copy=False)
+        for piece in pieces(path, array.shape, model.decoder.config):
+            yield from piece.split(array if piece.layer is None else array[piece.layer]).items()
+
+
+def _write_shards(tensors: Iterator[tuple[str, np.ndarray]], folder: Path, limit: int) -> None:
+    shards: list[list[str]] = []
+    held: dict[str, np.ndarray] = {}
+    total = 0
+
+    def flush() -> None:
+        save_file(held, folder / f"{len(shards)}.shard", metadata={"format": "pt"})
+        shards.append(list(held))
+        held.clear()
+
+    for name, tensor in tensors:
+        if held and sum(part.nbytes for part in held.values()) + tensor.nbytes > limit:
+            flush()
+        held[name] = tensor
+        total += tensor.nbytes
+    flush()
+    weight_map: dict[str, str] = {}
+    for index, names in enumerate(shards):
+        numbering = f"-{index + 1:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
+        file = (folder / f"{index}.shard").rename(folder / f"model{numbering}.safetensors")
+        shutil.copymode(folder / "config.json", file)  # safetensors writes for the owner alone.
+        weight_map |= dict.fromkeys(names, file.name)
+    if len(shards) > 1:
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})

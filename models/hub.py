@@ -1,0 +1,71 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+import shutil
+from pathlib import Path
+
+from jaxrl4llm.base.errors import UsageError, require, unknown
+from jaxrl4llm.base.files import read_json
+from jaxrl4llm.models.config import parse_config
+
+# Everything that describes a model, short of its weights.
+_DESCRIPTION = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "additional_chat_templates",
+    "additional_chat_templates/*",
+    "vocab.json",
+    "merges.txt",
+    "LICENSE*",
+)
+_WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
+_TESTED = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+
+
+def locate(name: str) -> tuple[Path, str | None]:
+    """The folder that holds model `name`, downloaded if need be, and its hub revision."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        require(
+            (path / "config.json").is_file(),
+            f"{path} has no config.json; give a Hugging Face model folder or a run folder.",
+        )
+        return path, None
+    if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise unknown("model folder", name, _folders_beside(path))
+    # The description comes first, so that a model we cannot run is refused before its download.
+    described = _download(name, _DESCRIPTION, revision=None)
+    parse_config(read_json(described / "config.json"))
+    return _download(name, _DESCRIPTION + _WEIGHTS, described.name), described.name
+
+
+def copy_description(source: Path, target: Path) -> None:
+    target.mkdir(parents=True, exist_ok=True)
+    for pattern in _DESCRIPTION:
+        for file in filter(Path.is_file, source.glob(pattern)):
+            copy = target / file.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+
+
+def _download(name: str, patterns: tuple[str, ...], revision: str | None) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+    except errors.GatedRepoError as error:
+        raise UsageError(
+            f"model {name!r} is gated; accept its licence on the hub, then run `hf auth login`."
+        ) from error
+    except (errors.HfHubHTTPError, errors.HFValidationError, OSError) as error:
+        reason = str(error).strip().splitlines()[0]
+        advice = f"It is no folder, and the hub did not supply it ({reason})"
+        raise unknown("model", name, [*_TESTED, *_folders_beside(Path(name))], advice) from error
+
+
+def _folders_beside(path: Path) -> list[str]:
+    marks = [*path.parent.glob("*/config.json"), *path.parent.glob("*/run.json")]
+    return [str(mark.parent) for mark in marks]

@@ -1,0 +1,62 @@
+"""Which tensors of a Hugging Face checkpoint make up each of our parameters."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxrl4llm.models.config import DecoderConfig
+
+_NAMES = {
+    "embedding": ["model.embed_tokens"],
+    "head": ["lm_head"],
+    "final_norm": ["model.norm"],
+    "attention_norm": ["input_layernorm"],
+    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "out": ["self_attn.o_proj"],
+    "mlp_norm": ["post_attention_layernorm"],
+    "gate": ["mlp.gate_proj"],
+    "up": ["mlp.up_proj"],
+    "down": ["mlp.down_proj"],
+}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A parameter, or one layer of a stacked one, as tensors interleaved in `blocks` blocks."""
+
+    layer: int | None
+    shapes: dict[str, tuple[int, ...]]
+    blocks: int = 1
+
+    def join(self, tensors: list[np.ndarray]) -> np.ndarray:
+        rest = tensors[0].shape[1:]
+        parts = [tensor.reshape(self.blocks, -1, *rest) for tensor in tensors]
+        return np.concatenate(parts, axis=1).reshape(-1, *rest)
+
+    def split(self, array: np.ndarray) -> dict[str, np.ndarray]:
+        ends = np.cumsum([shape[0] // self.blocks for shape in self.shapes.values()])
+        parts = np.split(array.reshape(self.blocks, -1, *array.shape[1:]), ends[:-1], axis=1)
+        return {
+            name: np.ascontiguousarray(part.reshape(shape))
+            for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
+        }
+
+
+def pieces(path: tuple[str, ...], shape: tuple[int, ...], config: DecoderConfig) -> list[Piece]:
+    """The pieces of the parameter at `path`."""
+    kind = "bias" if path[-1] == "bias" else "weight"
+    if path[0] != "layers":
+        return [Piece(None, {f"{_NAMES[path[0]][0]}.{kind}": shape})]
+    rows, blocks = [shape[1]], 1
+    if path[1] == "qkv":
+        rows = [n * config.head_dim for n in (config.heads, config.kv_heads, config.kv_heads)]
+        blocks = config.kv_heads
+    named_rows = list(zip(_NAMES[path[1]], rows, strict=True))
+    return [
+        Piece(
+            i,
+            {f"model.layers.{i}.{name}.{kind}": (n, *shape[2:]) for name, n in named_rows},
+            blocks,
+        )
+        for i in range(config.layers)
+    ]

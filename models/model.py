@@ -1,0 +1,63 @@
+"""A model's description: everything but its weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxrl4llm.base.errors import require, unknown
+from jaxrl4llm.base.files import read_json
+from jaxrl4llm.base.records import Prompt
+from jaxrl4llm.models.config import DecoderConfig, parse_config
+from jaxrl4llm.models.decoder import Decoder
+from jaxrl4llm.models.tokenizer import Tokenizer
+from jaxrl4llm.sharding.mesh import on_cpu
+
+_COMPUTE_DTYPES = ("float32", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Model:
+    decoder: Decoder
+    tokenizer: Tokenizer
+    folder: Path
+
+    def encode(self, prompt: Prompt, max_new_tokens: int) -> tuple[int, ...]:
+        """The prompt's tokens. One that leaves no room for the reply is refused, never cut."""
+        tokens = self.tokenizer.encode_prompt(prompt)
+        limit = self.decoder.config.context_length
+        room = limit - len(tokens)
+        lower = f", or lower --max-new-tokens to {room}" if room > 0 else ""
+        require(tokens, "the prompt is empty; give it some text.")
+        require(
+            max_new_tokens <= room,
+            f"the prompt has {len(tokens):,} tokens and the reply may have {max_new_tokens:,}, "
+            f"but the model holds {limit:,}; shorten the prompt{lower}.",
+        )
+        return tokens
+
+
+def describe_model(folder: Path, mesh: Mesh, dtype: str | None = None) -> Model:
+    """Reads a Hugging Face folder. `dtype` defaults to float32 on a CPU and bfloat16 elsewhere."""
+    dtype = dtype or ("float32" if on_cpu(mesh) else "bfloat16")
+    if dtype not in _COMPUTE_DTYPES:
+        raise unknown("dtype", dtype, _COMPUTE_DTYPES)
+    config = parse_config(read_json(folder / "config.json"))
+    _check_tensor_axis(config, mesh.shape["tensor"])
+    tokenizer = Tokenizer(folder)
+    require(
+        tokenizer.size <= config.vocab_size,
+        f"the tokenizer in {folder} has {tokenizer.size:,} ids but the model has only "
+        f"{config.vocab_size:,}; use the tokenizer that the model was trained with.",
+    )
+    return Model(Decoder(config, mesh, jnp.dtype(dtype), tokenizer.size), tokenizer, folder)
+
+
+def _check_tensor_axis(config: DecoderConfig, ways: int) -> None:
+    nearest = max(size for size in range(1, ways + 1) if config.mlp_width % size == 0)
+    require(
+        nearest == ways,
+        f"mesh axis tensor={ways} does not divide the model's MLP width of {config.mlp_width}; "
+        f"the nearest that does is tensor={nearest}.",
+    )

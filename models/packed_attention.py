@@ -1,0 +1,143 @@
+"""Attention within packed rows, a pair of blocks at a time.
+
+Pairs in which no query sees a key are skipped, so a row of many replies costs about what its
+replies would cost apart. Scores are recomputed in the backward pass (arXiv:2205.14135), so memory
+grows with the row's length and not with its square.
+
+Axes: `n` blocks of `S` tokens, and `Q = S * G` queries in each.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxrl4llm.models.attention import Attend
+from jaxrl4llm.models.products import COSTLY, contract
+
+_HIDDEN = -1e30
+
+
+class _Plan(NamedTuple):
+    """`segments` and `parents` are `[n, B, S]`; query block `i` visits `order[i, :count[i]]`."""
+
+    segments: jax.Array
+    parents: jax.Array
+    order: jax.Array
+    count: jax.Array
+
+
+def packed(segments: jax.Array, parents: jax.Array, block: int) -> Attend:
+    """Each token sees its own segment up to itself, and all of its parent segment.
+
+    Args:
+        segments: `[B, T]` ids, with `T` a multiple of `block`.
+        parents: `[B, T]` the id of an earlier segment, or one that no segment has.
+        block: The tokens in a block.
+    """
+    rows, length = segments.shape
+    n = length // block
+    plan = _make_plan(*(ids.reshape(rows, n, block).swapaxes(0, 1) for ids in (segments, parents)))
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: None) -> tuple[jax.Array, None]:
+        heads, width = k.shape[2:]
+
+        def to_blocks(x: jax.Array) -> jax.Array:
+            split = x.reshape(rows, n, block, heads, -1).transpose(1, 0, 3, 2, 4)
+            return split.reshape(n, rows, heads, -1, width)
+
+        mixed = _attention(to_blocks(q), to_blocks(k), to_blocks(v), plan)
+        return mixed.reshape(n, rows, heads, block, -1).transpose(1, 0, 3, 2, 4).reshape(
+            q.shape
+        ), cache
+
+    return attend
+
+
+def _make_plan(segments: jax.Array, parents: jax.Array) -> _Plan:
+    blocks = jnp.arange(len(segments))
+    plan = _Plan(segments, parents, blocks, blocks)
+    live = jax.lax.map(lambda i: jax.vmap(lambda j: _visible(plan, i, j).any())(blocks), blocks)
+    return plan._replace(order=jnp.argsort(~live, axis=1), count=live.sum(axis=1))
+
+
+def _visible(plan: _Plan, i: jax.Array, j: jax.Array) -> jax.Array:
+    """`[B, S, S]` whether each token of block `i` sees each token of block `j`."""
+    offsets = jnp.arange(plan.segments.shape[2])
+    causal = (i * len(offsets) + offsets)[:, None] >= j * len(offsets) + offsets
+    seen = plan.segments[j][:, None, :]
+    return causal & ((plan.segments[i][..., None] == seen) | (plan.parents[i][..., None] == seen))
+
+
+def _scores(q: jax.Array, k: jax.Array, plan: _Plan, i: jax.Array, j: jax.Array) -> jax.Array:
+    visible = jnp.repeat(_visible(plan, i, j), q.shape[2] // k.shape[2], axis=1)[:, None]
+    scores = contract("bhqd,bhsd->bhqs", q, k, jnp.float32) * q.shape[-1] ** -0.5
+    return jnp.where(visible, scores, _HIDDEN)
+
+
+@jax.custom_vjp
+def _attention(q: jax.Array, k: jax.Array, v: jax.Array, plan: _Plan) -> jax.Array:
+    return _forward(q, k, v, plan)[0]
+
+
+def _forward(q: jax.Array, k: jax.Array, v: jax.Array, plan: _Plan) -> tuple[jax.Array, Any]:
+    def query_block(i: jax.Array) -> tuple[jax.Array, jax.Array]:
+        queries = q[i]
+
+        def visit(step: jax.Array, running: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            mixed, total, peak = running
+            j = plan.order[i, step]
+            scores = _scores(queries, k[j], plan, i, j)
+            new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
+            weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            added = contract("bhqs,bhsd->bhqd", weights.astype(v.dtype), v[j], jnp.float32)
+            return mixed * decay + added, total * decay + weights.sum(-1, keepdims=True), new_peak
+
+        zeros = jnp.zeros((*queries.shape[:-1], 1))
+        start = (jnp.zeros(queries.shape), zeros, zeros + _HIDDEN)
+        mixed, total, peak = jax.lax.fori_loop(0, plan.count[i], visit, start)
+        return (mixed / total).astype(q.dtype), peak + jnp.log(total)
+
+    results = jax.lax.map(query_block, jnp.arange(len(q)))
+    mixed, log_total = (checkpoint_name(result, COSTLY) for result in results)
+    return mixed, (q, k, v, plan, mixed, log_total)
+
+
+def _backward(saved: Any, d_mixed: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, None]:
+    q, k, v, plan, mixed, log_total = saved
+    baseline = jnp.sum(mixed.astype(jnp.float32) * d_mixed, axis=-1, keepdims=True)
+
+    def query_block(d_kv: tuple[jax.Array, jax.Array], i: jax.Array) -> tuple[Any, jax.Array]:
+        queries, d_out = q[i], d_mixed[i]
+
+        def visit(step: jax.Array, running: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            d_q, d_k, d_v = running
+            j = plan.order[i, step]
+            weights = jnp.exp(_scores(queries, k[j], plan, i, j) - log_total[i])
+            d_weights = contract("bhqd,bhsd->bhqs", d_out, v[j], jnp.float32)
+            d_scores = (weights * (d_weights - baseline[i]) * q.shape[-1] ** -0.5).astype(q.dtype)
+            return (
+                d_q + contract("bhqs,bhsd->bhqd", d_scores, k[j], jnp.float32),
+                _add_at(d_k, j, _over_queries(d_scores, queries)),
+                _add_at(d_v, j, _over_queries(weights.astype(q.dtype), d_out)),
+            )
+
+        start = (jnp.zeros(queries.shape), *d_kv)
+        d_q, d_k, d_v = jax.lax.fori_loop(0, plan.count[i], visit, start)
+        return (d_k, d_v), d_q
+
+    zeros = jnp.zeros(k.shape)
+    (d_k, d_v), d_q = jax.lax.scan(query_block, (zeros, zeros), jnp.arange(len(q)))
+    return d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), None
+
+
+def _over_queries(by_key: jax.Array, by_width: jax.Array) -> jax.Array:
+    return contract("bhqs,bhqd->bhsd", by_key, by_width, jnp.float32)
+
+
+def _add_at(blocks: jax.Array, j: jax.Array, addend: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(blocks, blocks[j] + addend, j, axis=0)
+
+
+_attention.defvjp(_forward, _backward)

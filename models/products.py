@@ -1,0 +1,57 @@
+"""Matrix products, with the precision and operand order that each platform needs."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.lax import optimization_barrier
+
+# Names the results that a backward pass keeps, unless it recomputes whole layers.
+COSTLY = "costly"
+_FEW_ROWS = 64
+
+
+def contract(spec: str, a: jax.Array, b: jax.Array, result_dtype: Any = None) -> jax.Array:
+    """An einsum in which float32 means float32: accelerators otherwise round its inputs."""
+    precision = "highest" if a.dtype == jnp.float32 else None
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=result_dtype)
+
+
+def project(x: jax.Array, kernel: jax.Array, result_dtype: Any = None) -> jax.Array:
+    """`x @ kernel.T`, computed in `x`'s type."""
+    kernel = kernel.astype(x.dtype)
+    if jax.default_backend() != "cpu":
+        return contract("...i,oi->...o", x, kernel, result_dtype)
+    rows = _project_on_cpu(x.reshape(-1, x.shape[-1]), kernel, result_dtype)
+    return rows.reshape(*x.shape[:-1], -1)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _project_on_cpu(x: jax.Array, kernel: jax.Array, result_dtype: Any) -> jax.Array:
+    if len(x) > _FEW_ROWS:
+        return _product("ni,oi->no", x, kernel, result_dtype)
+    # With few rows it is faster to have the weights on the left.
+    return _product("oi,in->on", kernel, x.T, result_dtype).T
+
+
+def _forward(x: jax.Array, kernel: jax.Array, result_dtype: Any) -> tuple[jax.Array, Any]:
+    return _project_on_cpu(x, kernel, result_dtype), (x, kernel)
+
+
+def _backward(result_dtype: Any, saved: Any, d_y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, kernel = saved
+    d_y = d_y.astype(x.dtype)
+    if x.shape[1] < d_y.shape[1]:  # The left operand must be transposed, so it is the narrower.
+        return _product("no,oi->ni", d_y, kernel), _product("in,no->io", x.T, d_y).T
+    return _product("no,oi->ni", d_y, kernel), _product("on,ni->oi", d_y.T, x)
+
+
+def _product(spec: str, a: jax.Array, b: jax.Array, result_dtype: Any = None) -> jax.Array:
+    """The barriers keep the compiler from swapping the operands back."""
+    return jnp.asarray(
+        optimization_barrier(contract(spec, *optimization_barrier((a, b)), result_dtype))
+    )
+
+
+_project_on_cpu.defvjp(_forward, _backward)

@@ -1,0 +1,33 @@
+"""Rotary position embeddings (arXiv:2104.09864), pairing dimension `i` with `i + d / 2`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl4llm.models.config import Rope
+
+Rotation = tuple[jax.Array, jax.Array]
+
+
+def rotation(positions: jax.Array, rope: Rope, head_dim: int) -> Rotation:
+    """Cosines and sines `[B, T, d / 2]`, which every layer shares."""
+    angles = positions[..., None].astype(jnp.float32) * _frequencies(rope, head_dim)
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def rotate(heads: jax.Array, by: Rotation) -> jax.Array:
+    """Rotates `[B, T, ..., d]` in float32."""
+    cos, sin = (jnp.expand_dims(part, range(2, heads.ndim - 1)) for part in by)
+    first, second = jnp.split(heads.astype(jnp.float32), 2, axis=-1)
+    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    return rotated.astype(heads.dtype)
+
+
+def _frequencies(rope: Rope, head_dim: int) -> np.ndarray:
+    base = rope.rope_theta ** (-np.arange(0, head_dim, 2) / head_dim)
+    if rope.rope_type != "llama3":
+        return (base / rope.factor).astype(np.float32)
+    # Llama 3 slows the long wavelengths, keeps the short ones and blends those between.
+    turns = rope.original_max_position_embeddings * base / (2 * np.pi)
+    kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
+    return np.asarray(base * (kept + (1 - kept) / rope.factor), np.float32)

@@ -1,0 +1,79 @@
+"""Reads safetensors into sharded float32 parameters. Every tensor must be accounted for."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from safetensors import SafetensorError, safe_open
+
+from jaxrl4llm.base.errors import UsageError, require
+from jaxrl4llm.base.files import read_json
+from jaxrl4llm.base.protocols import Params
+from jaxrl4llm.models.decoder import Decoder
+from jaxrl4llm.models.layout import pieces
+from jaxrl4llm.sharding.rules import param_shardings
+
+INDEX = "model.safetensors.index.json"
+_FLOATS = ("BF16", "F16", "F32", "F64")
+
+
+def read_weights(folder: Path, decoder: Decoder) -> Params:
+    """Holds one parameter at a time on the host."""
+    shapes = decoder.shapes()
+    shardings = flatten_dict(param_shardings(shapes, decoder.mesh))
+    leaves = flatten_dict(shapes)
+    plan = {path: pieces(path, leaf.shape, decoder.config) for path, leaf in leaves.items()}
+    files = _open_tensors(folder)
+    wanted = {n: s for parts in plan.values() for piece in parts for n, s in piece.shapes.items()}
+    _check_tensors(folder, files, wanted)
+    params = {}
+    for path, parts in plan.items():
+        array = np.empty(leaves[path].shape, np.float32)
+        for piece in parts:
+            tensors = [files[name].get_tensor(name) for name in piece.shapes]
+            array[... if piece.layer is None else piece.layer] = piece.join(tensors)
+        params[path] = jax.device_put(array, shardings[path])
+    return dict(unflatten_dict(params))
+
+
+def _open_tensors(folder: Path) -> dict[str, Any]:
+    """The open file that holds each tensor."""
+    names = {"model.safetensors"}
+    if (folder / INDEX).is_file() and not (folder / "model.safetensors").is_file():
+        names = set(read_json(folder / INDEX).get("weight_map", {}).values())
+    files = {}
+    for name in sorted(names):
+        try:
+            file = safe_open(folder / name, framework="numpy")
+        except (OSError, SafetensorError) as error:
+            raise UsageError(
+                f"cannot read {folder / name} ({error}); download it again, or save the model "
+                "in the safetensors format."
+            ) from error
+        files |= dict.fromkeys(file.keys(), file)
+    return files
+
+
+def _check_tensors(folder: Path, files: dict[str, Any], wanted: dict[str, tuple[int, ...]]) -> None:
+    fix = f"the weights in {folder} do not match its config.json; restore the original files."
+    for name, shape in wanted.items():
+        require(name in files, f"tensor {name} is missing: {fix}")
+        stored = files[name].get_slice(name)
+        found = tuple(stored.get_shape())
+        require(found == shape, f"tensor {name} has shape {found}, not {shape}: {fix}")
+        require(
+            stored.get_dtype() in _FLOATS,
+            f"tensor {name} is stored as {stored.get_dtype()}; use an unquantised model.",
+        )
+    for name in sorted(files.keys() - wanted.keys()):
+        require(_is_redundant(name, files), f"tensor {name} has no place in the model: {fix}")
+
+
+def _is_redundant(name: str, files: dict[str, Any]) -> bool:
+    """Some writers store the rotary frequencies, or a tied head a second time."""
+    if name == "lm_head.weight":
+        tied = "model.embed_tokens.weight"
+        return np.array_equal(files[name].get_tensor(name), files[tied].get_tensor(tied))
+    return name.endswith("rotary_emb.inv_freq")

@@ -1,0 +1,237 @@
+"""The device side of sampling, behind JetStream's Engine API. Parameters are always an argument."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxrl4llm.base.protocols import Params
+from jaxrl4llm.base.sizes import round_up
+from jaxrl4llm.models import attention, head
+from jaxrl4llm.models.attention import KV
+from jaxrl4llm.models.decoder import Decoder, unstack
+from jaxrl4llm.rollout.results import ResultTokens
+from jaxrl4llm.rollout.sampling import Settings, draw, goes_on, settings_for
+from jaxrl4llm.rollout.sizing import EngineSizes
+from jaxrl4llm.sharding.rules import ROWS, fitted, param_shardings, replicated
+
+
+class Heads(NamedTuple):
+    """Where replies stand: the last token drawn, its position, and how many there are."""
+
+    settings: Settings
+    tokens: Any
+    positions: Any
+    counts: Any
+    active: Any
+
+
+class Prefix(NamedTuple):
+    """A prefilled prompt, and the first tokens of up to `fanout` replies to it."""
+
+    cache: list[KV]
+    logits: Any
+    length: Any
+    heads: Heads
+
+
+class DecodeState(NamedTuple):
+    cache: list[KV]
+    heads: Heads
+
+
+class Engine:
+    """A fixed set of compiled programs, whatever the prompts and settings.
+
+    JetStream's `sampler` argument carries our `Settings`, a row for each reply to the prompt.
+    `insert`, `bulk_insert` and `generate` consume the state that they are given.
+    """
+
+    samples_per_slot = 1
+
+    def __init__(self, decoder: Decoder, sizes: EngineSizes) -> None:
+        self.decoder, self.sizes = decoder, sizes
+        whole = replicated(self.mesh)
+        state = self._shardings(self._empty_state)
+        prompt_cache = self._shardings(self._empty_prompt_cache)
+        weights = jax.eval_shape(self._unstack, decoder.shapes())
+        placed = param_shardings(weights, self.mesh, fsdp=sizes.fsdp)
+        self._load = jax.jit(self._unstack, out_shardings=placed)
+        self._new_state = jax.jit(self._empty_state, out_shardings=state)
+        self._new_prompt_cache = jax.jit(self._empty_prompt_cache, out_shardings=prompt_cache)
+        self._extend = jax.jit(
+            self._prefill_chunk, out_shardings=(prompt_cache, whole), donate_argnums=1
+        )
+        self._start = jax.jit(self._first_tokens, out_shardings=whole)
+        self._insert = jax.jit(self._fill_slots, out_shardings=state, donate_argnums=0)
+        self._release = jax.jit(self._deactivate, out_shardings=state, donate_argnums=0)
+        self._generate = jax.jit(self._decode, out_shardings=(state, whole), donate_argnums=1)
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.decoder.mesh
+
+    @property
+    def max_concurrent_decodes(self) -> int:
+        return self.sizes.slots
+
+    @property
+    def max_prefill_length(self) -> int:
+        return self.sizes.prompt_length
+
+    def load_params(self, params: Params) -> Params:
+        """The engine's own copy of a learner's parameters, which survives their donation."""
+        return dict(self._load(params))
+
+    def init_decode_state(self) -> DecodeState:
+        return DecodeState(*self._new_state())
+
+    def prefill(
+        self, *, params: Params, padded_tokens: Any, true_length: int, sampler: Settings
+    ) -> tuple[Prefix, ResultTokens]:
+        """Computes a prompt, in chunks of one size, and starts `sampler`'s replies to it."""
+        chunk = self.sizes.prefill_chunk
+        tokens = np.zeros(round_up(true_length, chunk), np.int32)
+        tokens[:true_length] = padded_tokens[:true_length]
+        cache, length = self._new_prompt_cache(), np.int32(true_length)
+        for start in range(0, true_length, chunk):
+            piece = tokens[start : start + chunk]
+            cache, logits = self._extend(params, cache, piece, np.int32(start), length)
+        heads, first = self._start(logits, length, sampler)
+        return Prefix(cache, logits, length, heads), first
+
+    def branch(self, prefix: Prefix, sampler: Settings) -> tuple[Prefix, ResultTokens]:
+        """Starts further replies to a prompt without computing it again."""
+        heads, first = self._start(prefix.logits, prefix.length, sampler)
+        return prefix._replace(heads=heads), first
+
+    def insert(self, prefix: Prefix, decode_state: DecodeState, slot: int) -> DecodeState:
+        return self.bulk_insert(prefix, decode_state, [slot])
+
+    def bulk_insert(
+        self, prefix: Prefix, decode_state: DecodeState, slots: Sequence[int]
+    ) -> DecodeState:
+        """Puts the prefix's reply `i` into `slots[i]`."""
+        padded = np.full(self.sizes.fanout, self.sizes.slots, np.int32)
+        padded[: len(slots)] = slots
+        return DecodeState(*self._insert(decode_state, prefix.cache, prefix.heads, padded))
+
+    def release(self, decode_state: DecodeState, slot: int) -> DecodeState:
+        """Stops a slot early. One whose reply ends stops by itself."""
+        return DecodeState(*self._release(decode_state, np.int32(slot)))
+
+    def generate(
+        self, params: Params, decode_state: DecodeState, *, until_free: bool = False
+    ) -> tuple[DecodeState, ResultTokens]:
+        """Draws up to `tokens_per_dispatch` tokens a slot; with `until_free`, until a reply ends."""
+        state, results = self._generate(params, decode_state, np.bool_(until_free))
+        return state, results
+
+    def _unstack(self, params: Params) -> Params:
+        return dict(jax.tree.map(jnp.copy, unstack(params, self.decoder.dtype)))
+
+    def _empty_cache(self, rows: int, length: int) -> list[KV]:
+        c = self.decoder.config
+        zeros = jnp.zeros((rows, c.kv_heads, length, c.head_dim), self.decoder.dtype)
+        return [KV(zeros, zeros)] * c.layers
+
+    def _empty_prompt_cache(self) -> list[KV]:
+        return self._empty_cache(1, round_up(self.sizes.prompt_length, self.sizes.prefill_chunk))
+
+    def _empty_state(self) -> DecodeState:
+        slots = self.sizes.slots
+        zeros = jnp.zeros(slots, jnp.int32)
+        heads = Heads(settings_for([], [], slots), zeros, zeros, zeros, zeros.astype(bool))
+        return DecodeState(self._empty_cache(slots, self.sizes.total_length), heads)
+
+    def _shardings(self, build: Any) -> Any:
+        def place(leaf: Any) -> Any:
+            return fitted(self.mesh, leaf.shape, ROWS, "tensor" if leaf.ndim == 4 else None)
+
+        return jax.tree.map(place, jax.eval_shape(build))
+
+    def _forward(
+        self, params: Params, cache: list[KV], tokens: jax.Array, positions: jax.Array
+    ) -> tuple[jax.Array, list[KV]]:
+        embeddings = self.decoder.embed(params, tokens)
+        return self.decoder.apply(params, embeddings, positions, attention.cached(positions), cache)
+
+    def _prefill_chunk(
+        self,
+        params: Params,
+        cache: list[KV],
+        tokens: jax.Array,
+        start: jax.Array,
+        length: jax.Array,
+    ) -> tuple[list[KV], jax.Array]:
+        positions = start + jnp.arange(len(tokens))
+        hidden, cache = self._forward(params, cache, tokens[None], positions[None])
+        last = jnp.minimum(length - start, len(tokens)) - 1
+        return cache, head.logits(self.decoder, params, hidden[:, last])
+
+    def _first_tokens(
+        self, logits: jax.Array, length: jax.Array, settings: Settings
+    ) -> tuple[Heads, ResultTokens]:
+        ones = jnp.ones_like(settings.budget)
+        tokens, logp = draw(jnp.repeat(logits, len(ones), axis=0), settings, ones - 1)
+        heads = Heads(settings, tokens, ones * length, ones, goes_on(tokens, ones, settings))
+        valid = settings.budget > 0
+        return heads, ResultTokens.of(tokens[:, None], valid[:, None], ones, logp[:, None])
+
+    def _fill_slots(
+        self, state: DecodeState, cache: list[KV], heads: Heads, slots: jax.Array
+    ) -> DecodeState:
+        length = self.sizes.prompt_length
+
+        def copy_prompt(old: jax.Array, new: jax.Array) -> jax.Array:
+            # The rest is cleared: a weight of 0 would not hide a NaN that an earlier reply left.
+            padding = [(0, 0), (0, 0), (0, old.shape[2] - length), (0, 0)]
+            return old.at[slots].set(jnp.pad(new[:, :, :length], padding), mode="drop")
+
+        return DecodeState(
+            jax.tree.map(copy_prompt, state.cache, cache),
+            jax.tree.map(lambda old, new: old.at[slots].set(new, mode="drop"), state.heads, heads),
+        )
+
+    def _deactivate(self, state: DecodeState, slot: jax.Array) -> DecodeState:
+        active = state.heads.active.at[slot].set(False)
+        return state._replace(heads=state.heads._replace(active=active))
+
+    def _decode_token(self, params: Params, state: DecodeState) -> tuple[DecodeState, jax.Array]:
+        was = state.heads
+        hidden, cache = self._forward(
+            params, state.cache, was.tokens[:, None], was.positions[:, None]
+        )
+        tokens, logp = draw(
+            head.logits(self.decoder, params, hidden[:, 0]), was.settings, was.counts
+        )
+        counts = was.counts + was.active
+        active = was.active & goes_on(tokens, counts, was.settings)
+        heads = Heads(was.settings, tokens, was.positions + was.active, counts, active)
+        return DecodeState(cache, heads), logp
+
+    def _decode(
+        self, params: Params, state: DecodeState, until_free: jax.Array
+    ) -> tuple[DecodeState, ResultTokens]:
+        shape = (self.sizes.slots, self.sizes.tokens_per_dispatch)
+        before = state.heads
+
+        def unfinished(carry: tuple[Any, ...]) -> Any:
+            step, active = carry[0], carry[1].heads.active
+            return (
+                (step < shape[1]) & active.any() & ~(until_free & (active != before.active).any())
+            )
+
+        def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            step, state, tokens, logp = carry
+            state, drawn_logp = self._decode_token(params, state)
+            tokens = tokens.at[:, step].set(state.heads.tokens)
+            return step + 1, state, tokens, logp.at[:, step].set(drawn_logp)
+
+        start = (0, state, jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
+        _, state, tokens, logp = jax.lax.while_loop(unfinished, advance, start)
+        valid = jnp.arange(shape[1]) < (state.heads.counts - before.counts)[:, None]
+        return state, ResultTokens.of(tokens, valid, state.heads.counts, logp)

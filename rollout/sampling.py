@@ -1,0 +1,120 @@
+"""Draws tokens. Every setting is an array with a row per request, so none causes a compilation."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl4llm.base.errors import require
+from jaxrl4llm.base.records import Request, Sampling
+from jaxrl4llm.base.sizes import round_up
+
+MAX_STOP_IDS = 16
+_BLOCK = 256
+
+
+class Settings(NamedTuple):
+    """`[S]` each, but for `key` `[S, 2]` and `stop_ids` `[S, MAX_STOP_IDS]`."""
+
+    key: Any
+    temperature: Any
+    top_k: Any
+    top_p: Any
+    budget: Any
+    stop_ids: Any
+
+
+def settings_for(requests: Sequence[Request], stop_ids: Sequence[int], rows: int) -> Settings:
+    """The requests' settings, followed by rows that ask for nothing."""
+    table = Settings(
+        key=np.zeros((rows, 2), np.uint32),
+        temperature=np.ones(rows, np.float32),
+        top_k=np.zeros(rows, np.int32),
+        top_p=np.ones(rows, np.float32),
+        budget=np.zeros(rows, np.int32),
+        stop_ids=np.full((rows, MAX_STOP_IDS), -1, np.int32),
+    )
+    for row, request in enumerate(requests):
+        sampling = request.sampling
+        stops = all_stop_ids(sampling, stop_ids)
+        table.key[row] = np.random.SeedSequence(request.seed, spawn_key=request.id).generate_state(
+            2
+        )
+        table.temperature[row] = sampling.temperature
+        table.top_k[row] = min(sampling.top_k, np.iinfo(np.int32).max)
+        table.top_p[row] = sampling.top_p
+        table.budget[row] = sampling.max_new_tokens
+        table.stop_ids[row, : len(stops)] = stops
+    return table
+
+
+def all_stop_ids(sampling: Sampling, model_stop_ids: Sequence[int]) -> list[int]:
+    stops = sorted({*model_stop_ids, *sampling.stop_ids})
+    require(
+        len(stops) <= MAX_STOP_IDS,
+        f"there are {len(stops)} stop ids, the model's included; use at most {MAX_STOP_IDS}.",
+    )
+    return stops
+
+
+def draw(logits: jax.Array, settings: Settings, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Token number `index` of each reply, and its log-probability before truncation.
+
+    Args:
+        logits: `[S, V]` float32.
+        settings: A row for each.
+        index: `[S]` how many tokens each reply has so far.
+    """
+    greedy = settings.temperature == 0
+    scaled = logits / jnp.where(greedy, 1, settings.temperature)[:, None]
+    shifted = scaled - scaled.max(axis=1, keepdims=True)
+    mass = jnp.exp(shifted)
+    truncates = (settings.top_k > 0) | (settings.top_p < 1)
+    kept = jax.lax.cond(truncates.any(), _truncate, lambda mass, _: mass, mass, settings)
+    tokens = jax.vmap(_categorical)(settings.key, index, kept)
+    tokens = jax.lax.cond(
+        greedy.any(), lambda: jnp.where(greedy, logits.argmax(axis=1), tokens), lambda: tokens
+    )
+    chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1)[:, 0]
+    return tokens, chosen - jnp.log(mass.sum(axis=1))
+
+
+def goes_on(tokens: jax.Array, count: jax.Array, settings: Settings) -> jax.Array:
+    """Whether replies that have `count` tokens, the last being `tokens`, want another."""
+    return jnp.logical_and(count < settings.budget, (tokens[:, None] != settings.stop_ids).all(1))
+
+
+def _categorical(key_data: jax.Array, index: jax.Array, mass: jax.Array) -> jax.Array:
+    """Picks a block and then a token in it, which needs far less noise than a draw over `V`."""
+    key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+    block_key, token_key = jax.random.split(jax.random.fold_in(key, index))
+    blocks = jnp.pad(mass, (0, round_up(len(mass), _BLOCK) - len(mass))).reshape(-1, _BLOCK)
+    block = jax.random.categorical(block_key, jnp.log(blocks.sum(axis=1)))
+    return block * _BLOCK + jax.random.categorical(token_key, jnp.log(blocks[block]))
+
+
+def _truncate(mass: jax.Array, settings: Settings) -> jax.Array:
+    """Top-k, then top-p of what is left. Tokens that tie at the edge are all kept."""
+    top_k, top_p = settings.top_k, settings.top_p
+    by_count = _keep_top(mass, lambda above: above.sum(axis=1) >= top_k)
+    by_count = jnp.where(top_k[:, None] > 0, by_count, mass)
+    share = top_p * by_count.sum(axis=1)
+    by_share = _keep_top(by_count, lambda above: jnp.where(above, by_count, 0).sum(1) >= share)
+    return jnp.where(top_p[:, None] < 1, by_share, by_count)
+
+
+def _keep_top(mass: jax.Array, suffices: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """Zeroes all below the highest threshold whose survivors suffice, without sorting.
+
+    Floats in [0, 1] are ordered like their 30 low bits, so the threshold is found bit by bit.
+    """
+    bits = jax.lax.bitcast_convert_type(mass, jnp.int32)
+
+    def try_bit(step: jax.Array, threshold: jax.Array) -> jax.Array:
+        higher = threshold | (1 << (29 - step))
+        return jnp.where(suffices(bits >= higher[:, None]), higher, threshold)
+
+    threshold = jax.lax.fori_loop(0, 30, try_bit, jnp.zeros(len(mass), jnp.int32))
+    return jnp.where(bits >= threshold[:, None], mass, 0)

@@ -1,0 +1,172 @@
+"""Continuous batching: the host side of sampling, stepped by its caller."""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from jaxrl4llm.base.errors import require
+from jaxrl4llm.base.protocols import Params
+from jaxrl4llm.base.records import Completion, Finish, Request, RequestId
+from jaxrl4llm.models.model import Model
+from jaxrl4llm.rollout.engine import Engine, Prefix
+from jaxrl4llm.rollout.results import ResultTokens, SlotData
+from jaxrl4llm.rollout.sampling import all_stop_ids, settings_for
+from jaxrl4llm.rollout.sizing import Rollout, choose_sizes
+
+
+@dataclass
+class _Reply:
+    request: Request
+    stop_ids: list[int]
+    tokens: list[int] = field(default_factory=list)
+    logp: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+
+    def extend(self, drawn: SlotData, version: int) -> None:
+        count = int(drawn.valid.sum())
+        self.tokens += drawn.tokens[0, :count].tolist()
+        self.logp += drawn.log_prob[0, :count].tolist()
+        self.versions += [version] * count
+
+    def finish(self) -> Finish | None:
+        if self.tokens[-1] in self.stop_ids:
+            return "stop"
+        return "length" if len(self.tokens) == self.request.sampling.max_new_tokens else None
+
+    def completion(self, finish: Finish) -> Completion:
+        return Completion(
+            self.request, tuple(self.tokens), tuple(self.logp), tuple(self.versions), finish
+        )
+
+
+class Sampler:
+    """Turns requests into completions, first come first served.
+
+    Neighbouring requests with the same prompt share one prefill. A slot is refilled as soon as its
+    reply ends.
+
+    Args:
+        model: What to sample from; `set_params` gives it weights.
+        replies: How many requests are usually submitted together.
+        prompt_length: The longest prompt, in tokens.
+        max_new_tokens: The largest budget.
+        rollout: Overrides the sizes that are chosen from these.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        replies: int,
+        prompt_length: int,
+        max_new_tokens: int,
+        rollout: Rollout = Rollout(),
+    ) -> None:
+        sizes = choose_sizes(
+            model.decoder,
+            rollout,
+            replies=replies,
+            prompt_length=prompt_length,
+            max_new_tokens=max_new_tokens,
+        )
+        self.engine = Engine(model.decoder, sizes)
+        self._stop_ids = model.tokenizer.stop_ids
+        self._state = self.engine.init_decode_state()
+        self._params: Params = {}
+        self._version = 0
+        self._waiting: deque[_Reply] = deque()
+        self._running: dict[int, _Reply] = {}
+        self._prefilled: tuple[tuple[int, ...], Prefix] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def set_params(self, params: Params, version: int = 0) -> None:
+        """Copies new weights in. Running replies go on with the keys and values they have cached."""
+        self._params, self._prefilled = {}, None  # Freed first, so that two copies never coexist.
+        self._params, self._version = self.engine.load_params(params), version
+
+    def submit(self, request: Request) -> None:
+        self._waiting.append(self._reply_to(request))
+
+    def abort(self, request_id: RequestId) -> Completion:
+        """Withdraws a request and returns what it has so far."""
+        for slot, reply in self._running.items():
+            if reply.request.id == request_id:
+                self._state = self.engine.release(self._state, slot)
+                return self._running.pop(slot).completion("abort")
+        for reply in self._waiting:
+            if reply.request.id == request_id:
+                self._waiting.remove(reply)
+                return reply.completion("abort")
+        raise KeyError(f"request {request_id} is neither waiting nor running")
+
+    def step(self) -> list[Completion]:
+        """Fills the free slots, decodes a few tokens, and returns the replies that ended."""
+        require(self._params, "the sampler has no weights; call set_params(params) first.")
+        drawn = self._admit()
+        if self._running:
+            self._state, results = self.engine.generate(
+                self._params, self._state, until_free=bool(self._waiting)
+            )
+            drawn.append(({slot: slot for slot in self._running}, results))
+        # Results are fetched only now, so that the device never waits between the calls above.
+        for rows, results in drawn:
+            on_host = results.convert_to_numpy()
+            for slot, row in rows.items():
+                self._running[slot].extend(on_host.get_result_at_slot(row), self._version)
+        ended = {slot: end for slot, reply in self._running.items() if (end := reply.finish())}
+        return [self._running.pop(slot).completion(end) for slot, end in ended.items()]
+
+    def complete(self, requests: Iterable[Request]) -> list[Completion]:
+        """Draws all of `requests` on an idle sampler, and returns them in the same order."""
+        replies = [self._reply_to(request) for request in requests]
+        require(not self.busy, "the sampler has unfinished requests; step or abort them first.")
+        self._waiting += replies
+        while self.busy:
+            self.step()
+        return [reply.completion(reply.finish() or "abort") for reply in replies]
+
+    def _reply_to(self, request: Request) -> _Reply:
+        sizes, length = self.engine.sizes, len(request.prompt)
+        require(
+            0 < length <= sizes.prompt_length
+            and length + request.sampling.max_new_tokens <= sizes.total_length,
+            f"request {request.id} has {length} prompt tokens and a budget of "
+            f"{request.sampling.max_new_tokens}, but this sampler holds prompts of 1 to "
+            f"{sizes.prompt_length} tokens and {sizes.total_length} in all; build a larger one.",
+        )
+        return _Reply(request, all_stop_ids(request.sampling, self._stop_ids))
+
+    def _admit(self) -> list[tuple[dict[int, int], ResultTokens]]:
+        """Returns first tokens, each with the row that belongs to each slot."""
+        sizes = self.engine.sizes
+        free = [slot for slot in range(sizes.slots) if slot not in self._running]
+        firsts = []
+        while free and self._waiting:
+            siblings = self._next_siblings(min(len(free), sizes.fanout))
+            slots, free = free[: len(siblings)], free[len(siblings) :]
+            prefix, first = self._start([reply.request for reply in siblings])
+            self._state = self.engine.bulk_insert(prefix, self._state, slots)
+            self._running.update(zip(slots, siblings, strict=True))
+            firsts.append(({slot: row for row, slot in enumerate(slots)}, first))
+        return firsts
+
+    def _next_siblings(self, most: int) -> list[_Reply]:
+        siblings = [self._waiting.popleft()]
+        prompt = siblings[0].request.prompt
+        while len(siblings) < most and self._waiting and self._waiting[0].request.prompt == prompt:
+            siblings.append(self._waiting.popleft())
+        return siblings
+
+    def _start(self, requests: list[Request]) -> tuple[Prefix, ResultTokens]:
+        prompt = requests[0].prompt
+        settings = settings_for(requests, self._stop_ids, self.engine.sizes.fanout)
+        if self._prefilled and self._prefilled[0] == prompt:
+            return self.engine.branch(self._prefilled[1], settings)
+        prefix, first = self.engine.prefill(
+            params=self._params, padded_tokens=prompt, true_length=len(prompt), sampler=settings
+        )
+        self._prefilled = prompt, prefix
+        return prefix, first
