@@ -83,7 +83,7 @@ def kl(logp: ArrayLike, ref_logp: ArrayLike, *, estimator: Estimator = "k3") -> 
     """An estimate of KL(policy || reference) per sampled token, not masked.
 
     With `d = logp - ref_logp`, `k1` is `d`, `k2` is `d^2 / 2`, `abs` is `|d|`, and `k3` is
-    `exp(-d) + d - 1` (arXiv:2402.03300, eq. 4), capped at 10 so that one token cannot swamp a batch.
+    `exp(-d) + d - 1` (arXiv:2402.03300, eq. 4), capped at 10 so that no token swamps a batch.
     """
     chex.assert_equal_shape([jnp.asarray(logp), jnp.asarray(ref_logp)])
     gap = _wide(logp) - jax.lax.stop_gradient(_wide(ref_logp))

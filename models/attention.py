@@ -16,7 +16,7 @@ Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
 
 
 class KV(NamedTuple):
-    """One layer's cache, `[B, H, L, d]` each."""
+    """One layer's cache: keys `[B, H, d, L]` and values `[B, H, L, d]`, as they are multiplied."""
 
     keys: jax.Array
     values: jax.Array
@@ -26,12 +26,12 @@ def cached(positions: jax.Array) -> Attend:
     """Writes keys and values at `positions` `[B, T]`, then sees the cache up to each of them."""
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: KV) -> tuple[jax.Array, KV]:
-        write = jax.vmap(lambda old, new, at: jax.lax.dynamic_update_slice(old, new, (0, at, 0)))
+        write = jax.vmap(jax.lax.dynamic_update_slice_in_dim, (0, 0, 0, None))
         cache = KV(
-            write(cache.keys, k.swapaxes(1, 2), positions[:, 0]),
-            write(cache.values, v.swapaxes(1, 2), positions[:, 0]),
+            write(cache.keys, k.transpose(0, 2, 3, 1), positions[:, 0], 2),
+            write(cache.values, v.swapaxes(1, 2), positions[:, 0], 1),
         )
-        visible = jnp.arange(cache.keys.shape[2]) <= positions[:, :, None]
+        visible = jnp.arange(cache.values.shape[2]) <= positions[:, :, None]
         return _mix(q, cache, visible), cache
 
     return attend
@@ -41,7 +41,7 @@ def _mix(q: jax.Array, kv: KV, visible: jax.Array) -> jax.Array:
     rows, length, heads, group, width = q.shape
     # As plain batched matrix products, which every backend has a fast kernel for.
     queries = q.swapaxes(1, 2).reshape(rows, heads, length * group, width)
-    scores = contract("bhqd,bhld->bhql", queries, kv.keys, jnp.float32) * width**-0.5
+    scores = contract("bhqd,bhdl->bhql", queries, kv.keys, jnp.float32) * width**-0.5
     scores = jnp.where(jnp.repeat(visible, group, axis=1)[:, None], scores, -jnp.inf)
     mixed = contract("bhql,bhld->bhqd", jax.nn.softmax(scores).astype(q.dtype), kv.values)
     return mixed.reshape(rows, heads, length, group, width).swapaxes(1, 2)

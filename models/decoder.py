@@ -75,7 +75,7 @@ class Decoder:
         config: The shape.
         mesh: Where activations live.
         dtype: What matrix products are computed in.
-        token_count: The ids that the tokenizer has. Spare rows of the vocabulary get no probability.
+        token_count: The ids that the tokenizer has. Spare vocabulary rows get no probability.
     """
 
     config: DecoderConfig

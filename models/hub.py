@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 from jaxrl4llm.base.errors import UsageError, require, unknown
 from jaxrl4llm.base.files import read_json
@@ -53,9 +54,17 @@ def copy_description(source: Path, target: Path) -> None:
 
 def _download(name: str, patterns: tuple[str, ...], revision: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class OnlyIfSlow(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2})
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        wanted = list(patterns)
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=wanted, tqdm_class=OnlyIfSlow)
+        )
     except errors.GatedRepoError as error:
         raise UsageError(
             f"model {name!r} is gated; accept its licence on the hub, then run `hf auth login`."

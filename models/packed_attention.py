@@ -20,12 +20,12 @@ _HIDDEN = -1e30
 
 
 class _Plan(NamedTuple):
-    """`segments` and `parents` are `[n, B, S]`; query block `i` visits `order[i, :count[i]]`."""
+    """`segments` and `parents` are `[n, B, S]`; query block `i` visits `order[i, :visits[i]]`."""
 
     segments: jax.Array
     parents: jax.Array
     order: jax.Array
-    count: jax.Array
+    visits: jax.Array
 
 
 def packed(segments: jax.Array, parents: jax.Array, block: int) -> Attend:
@@ -59,7 +59,7 @@ def _make_plan(segments: jax.Array, parents: jax.Array) -> _Plan:
     blocks = jnp.arange(len(segments))
     plan = _Plan(segments, parents, blocks, blocks)
     live = jax.lax.map(lambda i: jax.vmap(lambda j: _visible(plan, i, j).any())(blocks), blocks)
-    return plan._replace(order=jnp.argsort(~live, axis=1), count=live.sum(axis=1))
+    return plan._replace(order=jnp.argsort(~live, axis=1), visits=live.sum(axis=1))
 
 
 def _visible(plan: _Plan, i: jax.Array, j: jax.Array) -> jax.Array:
@@ -96,7 +96,7 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, plan: _Plan) -> tuple[jax
 
         zeros = jnp.zeros((*queries.shape[:-1], 1))
         start = (jnp.zeros(queries.shape), zeros, zeros + _HIDDEN)
-        mixed, total, peak = jax.lax.fori_loop(0, plan.count[i], visit, start)
+        mixed, total, peak = jax.lax.fori_loop(0, plan.visits[i], visit, start)
         return (mixed / total).astype(q.dtype), peak + jnp.log(total)
 
     results = jax.lax.map(query_block, jnp.arange(len(q)))
@@ -110,6 +110,8 @@ def _backward(saved: Any, d_mixed: jax.Array) -> tuple[jax.Array, jax.Array, jax
 
     def query_block(d_kv: tuple[jax.Array, jax.Array], i: jax.Array) -> tuple[Any, jax.Array]:
         queries, d_out = q[i], d_mixed[i]
+        # Transposed once here, so that no product in the loop sums over its left operand's rows.
+        queries_t, d_out_t = jax.lax.optimization_barrier((queries.mT, d_out.mT))
 
         def visit(step: jax.Array, running: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             d_q, d_k, d_v = running
@@ -119,21 +121,21 @@ def _backward(saved: Any, d_mixed: jax.Array) -> tuple[jax.Array, jax.Array, jax
             d_scores = (weights * (d_weights - baseline[i]) * q.shape[-1] ** -0.5).astype(q.dtype)
             return (
                 d_q + contract("bhqs,bhsd->bhqd", d_scores, k[j], jnp.float32),
-                _add_at(d_k, j, _over_queries(d_scores, queries)),
-                _add_at(d_v, j, _over_queries(weights.astype(q.dtype), d_out)),
+                _add_at(d_k, j, _over_queries(queries_t, d_scores)),
+                _add_at(d_v, j, _over_queries(d_out_t, weights.astype(q.dtype))),
             )
 
         start = (jnp.zeros(queries.shape), *d_kv)
-        d_q, d_k, d_v = jax.lax.fori_loop(0, plan.count[i], visit, start)
+        d_q, d_k, d_v = jax.lax.fori_loop(0, plan.visits[i], visit, start)
         return (d_k, d_v), d_q
 
-    zeros = jnp.zeros(k.shape)
+    zeros = jnp.zeros(k.mT.shape)
     (d_k, d_v), d_q = jax.lax.scan(query_block, (zeros, zeros), jnp.arange(len(q)))
-    return d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), None
+    return d_q.astype(q.dtype), d_k.mT.astype(k.dtype), d_v.mT.astype(v.dtype), None
 
 
-def _over_queries(by_key: jax.Array, by_width: jax.Array) -> jax.Array:
-    return contract("bhqs,bhqd->bhsd", by_key, by_width, jnp.float32)
+def _over_queries(by_width: jax.Array, by_key: jax.Array) -> jax.Array:
+    return contract("bhdq,bhqs->bhds", by_width, by_key, jnp.float32)
 
 
 def _add_at(blocks: jax.Array, j: jax.Array, addend: jax.Array) -> jax.Array:

@@ -49,9 +49,8 @@ def _backward(result_dtype: Any, saved: Any, d_y: jax.Array) -> tuple[jax.Array,
 
 def _product(spec: str, a: jax.Array, b: jax.Array, result_dtype: Any = None) -> jax.Array:
     """The barriers keep the compiler from swapping the operands back."""
-    return jnp.asarray(
-        optimization_barrier(contract(spec, *optimization_barrier((a, b)), result_dtype))
-    )
+    a, b = optimization_barrier((a, b))
+    return jnp.asarray(optimization_barrier(contract(spec, a, b, result_dtype)))
 
 
 _project_on_cpu.defvjp(_forward, _backward)

@@ -43,7 +43,7 @@ def _open_tensors(folder: Path) -> dict[str, Any]:
     names = {"model.safetensors"}
     if (folder / INDEX).is_file() and not (folder / "model.safetensors").is_file():
         names = set(read_json(folder / INDEX).get("weight_map", {}).values())
-    files = {}
+    files: dict[str, Any] = {}
     for name in sorted(names):
         try:
             file = safe_open(folder / name, framework="numpy")

@@ -126,7 +126,7 @@ class Engine:
     def generate(
         self, params: Params, decode_state: DecodeState, *, until_free: bool = False
     ) -> tuple[DecodeState, ResultTokens]:
-        """Draws up to `tokens_per_dispatch` tokens a slot; with `until_free`, until a reply ends."""
+        """Draws up to `tokens_per_dispatch` tokens a slot; `until_free` stops when one ends."""
         state, results = self._generate(params, decode_state, np.bool_(until_free))
         return state, results
 
@@ -136,7 +136,7 @@ class Engine:
     def _empty_cache(self, rows: int, length: int) -> list[KV]:
         c = self.decoder.config
         zeros = jnp.zeros((rows, c.kv_heads, length, c.head_dim), self.decoder.dtype)
-        return [KV(zeros, zeros)] * c.layers
+        return [KV(zeros.swapaxes(2, 3), zeros)] * c.layers
 
     def _empty_prompt_cache(self) -> list[KV]:
         return self._empty_cache(1, round_up(self.sizes.prompt_length, self.sizes.prefill_chunk))
@@ -184,12 +184,11 @@ class Engine:
     def _fill_slots(
         self, state: DecodeState, cache: list[KV], heads: Heads, slots: jax.Array
     ) -> DecodeState:
-        length = self.sizes.prompt_length
-
         def copy_prompt(old: jax.Array, new: jax.Array) -> jax.Array:
             # The rest is cleared: a weight of 0 would not hide a NaN that an earlier reply left.
-            padding = [(0, 0), (0, 0), (0, old.shape[2] - length), (0, 0)]
-            return old.at[slots].set(jnp.pad(new[:, :, :length], padding), mode="drop")
+            # Padding that is negative cuts off what the last chunk had to spare.
+            padding = [(0, 0, 0)] * 2 + [(0, old.shape[i] - new.shape[i], 0) for i in (2, 3)]
+            return old.at[slots].set(jax.lax.pad(new, new.dtype.type(0), padding), mode="drop")
 
         return DecodeState(
             jax.tree.map(copy_prompt, state.cache, cache),

@@ -83,7 +83,7 @@ class Sampler:
         return bool(self._waiting or self._running)
 
     def set_params(self, params: Params, version: int = 0) -> None:
-        """Copies new weights in. Running replies go on with the keys and values they have cached."""
+        """Copies new weights in. Running replies keep the keys and values they have cached."""
         self._params, self._prefilled = {}, None  # Freed first, so that two copies never coexist.
         self._params, self._version = self.engine.load_params(params), version
 

@@ -50,7 +50,8 @@ class Algorithm:
 
     def losses(self, batch: Batch, outputs: Outputs) -> tuple[jax.Array, PerToken]:
         """The summed terms and what they want logged, all per token."""
-        total, logged = jnp.zeros_like(outputs.logp), {}
+        total = jnp.zeros_like(outputs.logp)
+        logged: PerToken = {}
         for term in self.terms:
             if (result := term(batch, outputs)) is None:
                 continue

@@ -1,5 +1,6 @@
 """What travels from the data, through the sampler, to the learner. Tokens stay tokens."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -109,6 +110,14 @@ class Group:
 
     task: Task
     trajectories: tuple[Trajectory, ...]
+
+    @classmethod
+    def of(cls, completions: Sequence[Completion], rewards: Sequence[float | None]) -> "Group":
+        """Single-turn episodes. One whose reward is `None` or not finite will be left out."""
+        scores = [Score(float(r) if r is not None and math.isfinite(r) else None) for r in rewards]
+        turns = [Turn(reply, "", score) for reply, score in zip(completions, scores, strict=True)]
+        task = Task({}, completions[0].request.prompt)
+        return cls(task, tuple(Trajectory((turn,)) for turn in turns))
 
     @property
     def rewards(self) -> list[float]:

@@ -1,6 +1,7 @@
 """The run folder. docs/runs.md describes its format."""
 
 import fcntl
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ _LOCK = ".lock"
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().resolve()
         self.metrics = StepLog(self.path / "metrics.jsonl")
         self.evaluations = StepLog(self.path / "eval.jsonl")

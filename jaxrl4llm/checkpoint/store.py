@@ -33,7 +33,7 @@ class Checkpoints:
         options = ocp.CheckpointManagerOptions(
             preservation_policy=_KeepNewestAndBest(folder, keep),
             cleanup_tmp_directories=True,
-            # Pruning renames first, so that a crash cannot leave half a checkpoint under its number.
+            # Pruning renames first, so a crash cannot leave half a checkpoint under its number.
             todelete_subdir=_TRASH,
         )
         self._folder = folder

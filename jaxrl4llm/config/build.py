@@ -12,7 +12,7 @@ from gin import config_parser
 
 from jaxrl4llm.base.errors import UsageError, require, unknown
 from jaxrl4llm.config.flags import FLAGS
-from jaxrl4llm.config.reader import Binding, Reader
+from jaxrl4llm.config.reader import Binding, Reader, own_message
 from jaxrl4llm.config.recipes import DEFAULTS, find_recipe
 from jaxrl4llm.loop.settings import Recorded, Run
 
@@ -90,9 +90,9 @@ def _construct() -> Run:
     try:
         run: Run = gin.get_configurable("jaxrl4llm.Run")()
     except UsageError as error:
-        raise UsageError(error.args[0]) from None  # Gin appends its call stack to the message.
+        raise UsageError(own_message(error)) from None
     except (TypeError, ValueError) as error:
-        raise UsageError(f"the settings cannot be built: {error}") from error
+        raise UsageError(f"the settings cannot be built: {own_message(error)}") from error
     return run
 
 

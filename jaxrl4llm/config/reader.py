@@ -60,15 +60,16 @@ class Reader(gin.config.ParserDelegate):
                 self._obey(statement, place)
                 place = source
         except (SyntaxError, tokenize.TokenError) as error:
+            reason = getattr(error, "msg", None) or "it ends too early."
             line = (
                 f", line {error.lineno}" if self._files and isinstance(error, SyntaxError) else ""
             )
             raise UsageError(
-                f"cannot read {source}{line}: {error.args[0]} Write Name.setting = value, with "
+                f"cannot read {source}{line}: {reason} Write Name.setting = value, with "
                 "text in quotes."
             ) from error
         except ValueError as error:
-            raise UsageError(f"{place}: {error.args[0]}") from error
+            raise UsageError(f"{place}: {own_message(error)}") from error
 
     def bind(self, scope: str, selector: str, setting: str, value: Any, place: str) -> None:
         if not setting:
@@ -124,6 +125,11 @@ class Reader(gin.config.ParserDelegate):
         elif isinstance(statement, config_parser.ImportStatement):
             _import(statement.module, folder)
             self.imports.append(statement.module)
+
+
+def own_message(error: Exception) -> str:
+    """The message without the trail of calls that gin appends to it."""
+    return str(error).partition("\n  In ")[0]
 
 
 def _check_name(selector: str) -> list[str] | None:

@@ -9,14 +9,12 @@ _THINGS = ("apples", "books", "coins", "marbles", "pencils", "shells", "stamps")
 _SUMS = (
     "{name} has {a} {things} and gets {b} more. How many {things} does {name} have now?",
     "{name} finds {a} {things} on Monday and {b} on Tuesday. How many {things} is that in total?",
-    "There are {a} {things} in a box. {name} adds {b}. How many {things} are in the box?",
     "{name} buys {a} {things}, then buys another {b}. How many {things} did {name} buy?",
 )
 _DIFFERENCES = (
     "{name} has {total} {things} and gives away {b}. How many {things} are left?",
-    "{name} had {total} {things} but lost {b} of them. How many {things} does {name} still have?",
-    "There are {total} {things} in a box. {name} takes out {b}. How many {things} remain?",
-    "{name} owns {total} {things} and sells {b}. How many {things} does {name} have now?",
+    "{name} had {total} {things} and gave {b} to a friend. How many are left?",
+    "{name} has {total} {things}. After {name} loses {b}, how many {things} are left?",
 )
 _HELD_OUT_ONE_IN = 6
 

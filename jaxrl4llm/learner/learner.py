@@ -95,7 +95,8 @@ class Learner:
         """
         batch, layout = self._prepare(state.params, reference, batch), self._layout(batch)
         sums: dict[str, float] = defaultdict(float)
-        norms, tokens = [], 0
+        norms: list[float] = []
+        tokens = 0
         for minibatch in self._minibatches(batch, seed):
             weighted = minibatch.with_columns(weights=np.asarray(self._weights(minibatch)))
             micros = pack(weighted, self._rows_that_matter(weighted), layout)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxrl4llm.algorithms import Algorithm, Outputs
 from jaxrl4llm.base.batch import Batch, MissingColumn, collate
 from jaxrl4llm.base.errors import require, unknown
-from jaxrl4llm.base.records import Completion, Group, Request, Score, Task, Trajectory, Turn
+from jaxrl4llm.base.records import Completion, Group, Request
 
 _PROVIDED = ("old_logp", "ref_logp")
 
@@ -70,5 +70,4 @@ def compares_within_groups(algorithm: Algorithm) -> bool:
 
 def _example(samples: int) -> Batch:
     reply = Completion(Request((0,), (0,)), (0,), (0.0,), (0,), "stop")
-    episodes = [Trajectory((Turn(reply, "", Score(reward)),)) for reward in (0.0, 1.0)]
-    return collate([Group(Task({}, (0,)), (episode,) * samples) for episode in episodes])
+    return collate([Group.of([reply] * samples, [reward] * samples) for reward in (0, 1)])

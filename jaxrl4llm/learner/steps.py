@@ -61,9 +61,6 @@ def apply(updates: Updates, state: TrainState, grads: Params) -> tuple[TrainStat
         scale = jnp.minimum(1, updates.max_grad_norm / norm)
         grads = jax.tree.map(lambda grad: grad * scale, grads)
 
-    def step(state: TrainState) -> TrainState:
-        changes, opt_state = updates.optimizer.update(grads, state.opt_state, state.params)
-        params: Any = optax.apply_updates(state.params, changes)
-        return TrainState(params, opt_state)
-
-    return jax.lax.cond(jnp.isfinite(norm), step, lambda state: state, state), norm
+    changes, opt_state = updates.optimizer.update(grads, state.opt_state, state.params)
+    params: Any = optax.apply_updates(state.params, changes)
+    return optax.tree.where(jnp.isfinite(norm), TrainState(params, opt_state), state), norm

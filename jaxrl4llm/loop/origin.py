@@ -1,4 +1,4 @@
-"""Resolves MODEL: a hub id, a Hugging Face folder, or a run folder as `RUN`, `RUN@40`, `RUN@best`."""
+"""Resolves MODEL: a hub id, a Hugging Face folder, or a run (`RUN`, `RUN@40`, `RUN@best`)."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -66,7 +66,7 @@ def _interval(means: list[float]) -> list[float] | None:
 
 
 def _pass_at(k: int, scored: list[list[float]]) -> float:
-    """The unbiased estimate (arXiv:2107.03374, eq. 1). A reply passes with a reward of 1 or more."""
+    """The unbiased estimate (arXiv:2107.03374, eq. 1). A reward of 1 or more passes."""
     return statistics.fmean(
         1 - math.comb(sum(reward < 1 for reward in rewards), k) / math.comb(len(rewards), k)
         for rewards in scored

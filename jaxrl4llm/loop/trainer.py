@@ -109,7 +109,9 @@ class Trainer:
         folder, shapes = self._plan.folder, self._learner.state_shapes
         saved = folder.checkpoints / str(self.step)
         leaves, structure = jax.tree.flatten(shapes.opt_state)
-        opt_state = structure.unflatten(read_tree(saved / "optimizer", leaves) if leaves else [])
+        opt_state = jax.tree.unflatten(
+            structure, read_tree(saved / "optimizer", leaves) if leaves else []
+        )
         state = TrainState(self._plan.origin.read_params(), opt_state)
         self._source.restore(read_progress(saved)["source"])
         self._record_settings()

@@ -1,0 +1,54 @@
+# Each target sets up what it needs, in .venv. Python 3.11 or newer is the one requirement.
+
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11 python; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+TORCH_PYTHON ?= python3.11
+VENV ?= .venv
+TORCH_VENV ?= .venv-torch
+BIN := $(VENV)/bin
+PIP := -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint format parity bench
+
+demo: $(VENV)/installed
+	$(BIN)/jaxrl4llm train quickstart $(ARGS)
+
+test: lint $(VENV)/tokenizers-0
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	PYTHONPATH=$(VENV)/tokenizers-0 $(BIN)/pytest -q tests/test_tokenizer.py
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+format: $(VENV)/installed-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+parity: $(VENV)/installed $(TORCH_VENV)/installed
+	$(BIN)/python -m tests.reference.parity $(TORCH_VENV)/bin/python
+
+bench: $(VENV)/installed $(TORCH_VENV)/installed
+	$(BIN)/python -m benchmarks.compare --data '$(DATA)' --trl-python $(TORCH_VENV)/bin/python $(ARGS)
+
+$(VENV)/installed: pyproject.toml
+	@test -n '$(PYTHON)' || { echo 'Python 3.11 or newer is needed; install it or set PYTHON=.'; exit 2; }
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(PIP) -e .
+	@touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/python $(PIP) -e '.[dev]'
+	@touch $@
+
+# The tokenizers library changed its API at 1.0, and users who have transformers get the older one.
+$(VENV)/tokenizers-0: | $(VENV)/installed
+	$(BIN)/python $(PIP) --no-deps --target $@ 'tokenizers<1'
+
+$(TORCH_VENV)/installed:
+	$(TORCH_PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_VENV)/bin/python $(PIP) torch==2.13.0
+	$(TORCH_VENV)/bin/python $(PIP) transformers trl==1.20.0
+	@touch $@

@@ -1,0 +1,1 @@
+workspace(name = "jaxrl4llm_workspace")

@@ -1,0 +1,61 @@
+"""Compares the real model, and its export after training, with transformers, live.
+
+Usage: python -m tests.reference.parity PYTHON_WITH_TORCH
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import jaxrl4llm
+from tests import tiny
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPERATURES = (0.6, 1.0, 1.3)
+PROMPTS = [*tiny.PROMPTS, "Explain why the sky is blue. " * 20]
+
+
+def largest_difference(policy, model, torch_python):
+    """Between what `policy` samples and what transformers computes from the folder `model`."""
+    cases = [{"prompt": p, "temperature": t} for p in PROMPTS for t in TEMPERATURES]
+    replies = [policy.complete(**case, max_new_tokens=48) for case in cases]
+    cases = [case | {"tokens": reply.tokens} for case, reply in zip(cases, replies, strict=True)]
+    output = subprocess.check_output(
+        [torch_python, "-m", "tests.reference.with_transformers", "score"],
+        input=json.dumps({"model": str(model), "cases": cases}).encode(),
+    )
+    differences = []
+    for reply, theirs in zip(replies, json.loads(output), strict=True):
+        assert list(reply.request.prompt) == theirs["prompt_tokens"]
+        differences.append(np.abs(np.subtract(reply.logp, theirs["logp"])).max())
+    return float(np.max(differences))
+
+
+def main(torch_python):
+    figures = [("pretrained", largest_difference(jaxrl4llm.load(MODEL), MODEL, torch_python), 1e-3)]
+    for temperature in TEMPERATURES:
+        with tempfile.TemporaryDirectory() as scratch:
+            run = jaxrl4llm.train(
+                "quickstart",
+                reward=lambda completion: len(completion) / 100,
+                temperature=temperature,
+                steps=2,
+                eval_every=0,
+                out=Path(scratch) / "run",
+            )
+            gap = float(np.max([step["logp_gap"] for step in run.metrics]))
+            figures.append((f"logp_gap at temperature {temperature}", gap, 1e-4))
+            if temperature == 1:
+                folder = jaxrl4llm.load(run.path).export(Path(scratch) / "export")
+                figures.append(("export", largest_difference(run, folder, torch_python), 1e-3))
+    for name, figure, limit in figures:
+        print(f"{name}: {figure:.1e} (limit {limit:.0e})")
+    return int(not all(figure < limit for _, figure, limit in figures))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

@@ -1,0 +1,70 @@
+"""The independent reference. It runs where PyTorch is installed, and never imports jaxrl4llm.
+
+python -m tests.reference.with_transformers store    rewrites transformers.json
+python -m tests.reference.with_transformers score    reads cases as JSON, and prints results
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+
+from tests import tiny
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REPLY = "It is 5, since 2 + 3 = 5."
+
+
+def load(name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return model, transformers.AutoTokenizer.from_pretrained(name)
+
+
+def score(model, tokenizer, prompt, tokens, temperature):
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    logits = model(torch.tensor([ids + tokens])).logits[0, len(ids) - 1 : -1, : len(tokenizer)]
+    everything = (logits.double() / temperature).log_softmax(-1)
+    logp = everything[range(len(tokens)), tokens]
+    entropy = -(everything.exp() * everything).sum(-1)
+    result = {"prompt": prompt, "prompt_tokens": ids, "tokens": tokens, "temperature": temperature}
+    return result | {"logp": _rounded(logp), "entropy": _rounded(entropy)}, logp
+
+
+def _rounded(values):
+    return [round(value, 6) for value in values.tolist()]
+
+
+def stored_cases(name):
+    model, tokenizer = load(name)
+    tokens = tokenizer.encode(REPLY, add_special_tokens=False)
+    scored = [
+        score(model, tokenizer, prompt, tokens, temperature)
+        for prompt, temperature in zip(tiny.PROMPTS, (1.0, 0.6), strict=True)
+    ]
+    sum(logp.sum() for _, logp in scored).backward()
+    norm = sum(p.grad.double().square().sum() for p in model.parameters()).sqrt().item()
+    return {"cases": [case for case, _ in scored], "gradient_norm_of_summed_logp": norm}
+
+
+def store():
+    stored = {"origin": f"transformers {transformers.__version__}, torch {torch.__version__}"}
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, changes in tiny.VARIANTS.items():
+            stored[name] = stored_cases(tiny.write_model(Path(scratch) / name, **changes))
+    stored[REAL_MODEL] = stored_cases(REAL_MODEL)
+    lines = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in stored.items())
+    Path(__file__).with_name("transformers.json").write_text(f"{{\n{lines}\n}}\n")
+
+
+def score_input():
+    request = json.load(sys.stdin)
+    model, tokenizer = load(request["model"])
+    print(json.dumps([score(model, tokenizer, **case)[0] for case in request["cases"]]))
+
+
+if __name__ == "__main__":
+    {"store": store, "score": score_input}[sys.argv[1]]()

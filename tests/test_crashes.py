@@ -1,0 +1,79 @@
+"""Real processes and real signals."""
+
+import random
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import jaxrl4llm
+from jaxrl4llm.checkpoint.folder import RunFolder
+from tests.support import ONE_DEVICE, ROOT, as_arguments, assert_trees_identical, without_timing
+
+
+def train(flags, signal_name="SIGKILL", moment="never$^"):
+    command = [sys.executable, "-m", "tests.signalled", signal_name, str(moment), "train", "grpo"]
+    bindings = ["-b", "Run.keep_checkpoints=1"]
+    options = {"cwd": ROOT, "capture_output": True, "text": True, "timeout": 300}
+    return subprocess.run([*command, *as_arguments(flags), *bindings], **options)
+
+
+def assert_same_run(folder, unbroken):
+    assert_trees_identical(jaxrl4llm.load(folder.path, mesh=ONE_DEVICE).params, unbroken.params)
+    assert without_timing(folder.metrics.read()) == without_timing(unbroken.metrics)
+    assert folder.evaluations.read() == unbroken.evaluations
+    for file in (unbroken.path / "samples").iterdir():
+        assert (folder.path / "samples" / file.name).read_text() == file.read_text()
+
+
+def test_sigkill_at_any_point_resumes_to_identical_weights(flags, tmp_path):
+    flags = flags | {"steps": 12, "save_every": 1, "eval_every": 4}
+    unbroken = jaxrl4llm.train("grpo", **flags, out=tmp_path / "unbroken")
+    folder = RunFolder(tmp_path / "killed")
+
+    def kill(moment):
+        result = train(flags | {"out": folder.path}, "SIGKILL", moment)
+        assert result.returncode == -signal.SIGKILL, (moment, result.stderr)
+
+    kill(r"open .*/killed/model/tokenizer")  # While the folder is first written.
+    kill(r"os.rename .*000001.jsonl")  # After an update that nothing has logged or saved.
+    kill(r"os.rename .*checkpoints/2\.orbax[^/]*$")  # Mid-save: all written, nothing committed.
+    assert list(folder.checkpoints.glob("2.orbax*")) and folder.saved_steps() == [1]
+    kill(r"open .*checkpoints/3\.orbax.*/params")  # Mid-save, among the arrays.
+    assert list(folder.checkpoints.glob("3.orbax*")) and folder.saved_steps()[-1] == 2
+    kill(r"shutil.rmtree .*pruned")  # While pruning.
+    with folder.metrics.path.open("a") as log:
+        log.write('{"step": 9, "sec')  # What a kill in the middle of a write would leave.
+    for operation in random.Random(0).sample(range(20, 90), 3):
+        kill(operation)
+    assert train(flags | {"out": folder.path}).returncode == 0
+    assert_same_run(folder, unbroken)
+    assert not list(folder.checkpoints.glob("*.orbax*"))
+
+
+@pytest.mark.parametrize(("name", "step"), [("SIGINT", 3), ("SIGTERM", 2)])
+def test_a_polite_signal_saves_and_exits(flags, finished, tmp_path, name, step):
+    flags = flags | {"save_every": 0, "out": tmp_path}
+    result = train(flags, name, rf"os.rename .*00000{step}.jsonl")
+    assert result.returncode == 128 + getattr(signal, name)
+    assert f"Saved step {step}" in result.stderr and "Traceback" not in result.stderr
+    assert RunFolder(tmp_path).saved_steps()[-1] == step
+    jaxrl4llm.train("grpo", **flags)
+    assert_same_run(RunFolder(tmp_path), finished)
+
+
+def test_an_interrupt_after_sampling_loses_no_prompts(flags, finished, tmp_path, monkeypatch):
+    update = jaxrl4llm.Learner.update
+
+    def interrupted(self, state, batch, **options):
+        if batch.versions.max() == 1:
+            signal.raise_signal(signal.SIGINT)
+        return update(self, state, batch, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(jaxrl4llm.Learner, "update", interrupted)
+        jaxrl4llm.train("grpo", **flags, out=tmp_path)
+    assert RunFolder(tmp_path).saved_steps() == [1]
+    jaxrl4llm.train("grpo", **flags, out=tmp_path)
+    assert_same_run(RunFolder(tmp_path), finished)

@@ -1,0 +1,243 @@
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxrl4llm
+from jaxrl4llm import Group, UsageError, collate, losses
+from jaxrl4llm.algorithms import (
+    Algorithm,
+    batch_normalized,
+    entropy_bonus,
+    kl_penalty,
+    ppo_clip,
+    seq_mean_token_mean,
+)
+from jaxrl4llm.learner.packing import Layout, pack
+from tests import tiny
+from tests.support import (
+    GRPO,
+    ONE_DEVICE,
+    assert_trees_close,
+    assert_trees_identical,
+    learner,
+    random_groups,
+)
+
+GROUPS = random_groups()
+BATCH = collate(GROUPS, prompt_length=24)
+
+
+def unpacked_logp(decoder, params, batch):
+    """One whole sequence a row, ordinary causal attention and whole logits."""
+    rows = [
+        np.r_[p[:n], t]
+        for p, n, t in zip(batch.prompts, batch.prompt_lengths, batch.tokens, strict=True)
+    ]
+    tokens = np.array([np.pad(row, (0, 64 - len(row))) for row in rows])
+
+    def attend(q, k, v, cache):
+        heads = q.reshape(*q.shape[:2], -1, q.shape[-1])
+        return jax.nn.dot_product_attention(heads, k, v, is_causal=True), cache
+
+    positions = np.broadcast_to(np.arange(64), tokens.shape)
+    hidden, _ = decoder.apply(params, decoder.embed(params, tokens), positions, attend)
+    logits = hidden @ params["embedding"][: tiny.TOKEN_COUNT].T / batch.temperatures[:, None, None]
+    places = batch.prompt_lengths[:, None] - 1 + np.arange(batch.tokens.shape[1])
+    return jax.nn.log_softmax(logits)[np.arange(len(tokens))[:, None], places, batch.tokens]
+
+
+def plain_loss(decoder, params, old_params, agg="token_mean", batch=BATCH):
+    per_group = [np.array(group.rewards) for group in GROUPS]
+    advantages = np.concatenate([(r - r.mean()) / (r.std(ddof=1) + 1e-6) for r in per_group])
+    logp, old_logp = (unpacked_logp(decoder, p, batch) for p in (params, old_params))
+    return losses.ppo(logp, old_logp, advantages[:, None] * batch.mask, batch.mask, agg=agg)
+
+
+def step(policy, batch=BATCH, *args, reference=None, **updates):
+    trainer = learner(policy.model, *args, **updates)
+    state, metrics = trainer.update(trainer.init(policy.params), batch, reference=reference)
+    return state.params, metrics
+
+
+@pytest.fixture(scope="module")
+def one_micro_batch(policy):
+    return step(policy, row_length=512)
+
+
+def test_packed_logp_equals_unpacked(policy):
+    want = unpacked_logp(policy.model.decoder, policy.params, BATCH) * BATCH.mask
+    np.testing.assert_allclose(learner(policy.model).logp(policy.params, BATCH), want, atol=2e-5)
+
+
+def test_packed_update_equals_unpacked(policy, one_micro_batch):
+    loss = jax.jit(jax.value_and_grad(partial(plain_loss, policy.model.decoder)))
+    value, grads = loss(policy.params, policy.params)
+    params, metrics = one_micro_batch
+    assert_trees_close(params, jax.tree.map(jnp.subtract, policy.params, grads))
+    assert metrics["loss"] == pytest.approx(float(value), abs=1e-6)
+    assert metrics["grad_norm"] == pytest.approx(float(optax.tree.norm(grads)), rel=1e-5)
+
+
+def test_many_micro_batches_equal_one(policy, one_micro_batch):
+    for row_length, counts in [(512, [1]), (64, range(6, 17))]:
+        layout = learner(policy.model, row_length=row_length)._layout(BATCH)
+        assert len(pack(BATCH, BATCH.valid, layout)) in counts
+    assert_trees_close(step(policy, row_length=64, remat=True), one_micro_batch)
+
+
+@pytest.mark.parametrize("mesh", ["data=2,fsdp=2,tensor=2", None, "data=2,tensor=4"])
+def test_eight_devices_equal_one(model_folder, one_micro_batch, mesh):
+    params, metrics = step(jaxrl4llm.load(model_folder, mesh=mesh), row_length=64)
+    assert_trees_close((params, metrics), one_micro_batch)
+    kernel = params["layers"]["up"]["kernel"]
+    assert kernel.addressable_shards[0].data.size == kernel.size // (4 if mesh else 8)
+
+
+def test_optimiser_moments_are_sharded_like_the_weights(model_folder):
+    policy = jaxrl4llm.load(model_folder, mesh="fsdp=4,tensor=2")
+    state = learner(policy.model, optimizer=optax.adam(0.1)).init(policy.params)
+    placed = [jax.tree.map(lambda x: x.sharding, t) for t in (state.opt_state[0].nu, state.params)]
+    assert placed[0] == placed[1]
+
+
+def test_several_updates_clip_against_the_weights_before_the_first(policy):
+    optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(lambda n: 0.3 / (n + 1)))
+    gradient = jax.jit(
+        jax.grad(partial(plain_loss, policy.model.decoder, agg="seq_mean_token_mean"))
+    )
+    want, opt_state = policy.params, optimizer.init(policy.params)
+    for _ in range(3):
+        changes, opt_state = optimizer.update(gradient(want, policy.params), opt_state)
+        want = optax.apply_updates(want, changes)
+    algorithm = replace(GRPO, weights=seq_mean_token_mean)
+    settings = {"optimizer": optax.sgd(lambda n: 0.3 / (n + 1)), "max_grad_norm": 0.5}
+    got, metrics = step(policy, BATCH, algorithm, epochs=3, row_length=64, **settings)
+    assert_trees_close(got, want)
+    assert metrics["updates"] == 3 and metrics["clip_fraction"] > 0
+
+
+def test_minibatches_take_each_group_once_and_are_averaged_alone(policy):
+    def mean_reward(batch, outputs):
+        return batch.rewards[:, None] + 0 * outputs.logp
+
+    algorithm = Algorithm([], seq_mean_token_mean, [mean_reward])
+    _, metrics = step(policy, BATCH, algorithm, minibatches=4, row_length=64)
+    assert metrics["loss"] == pytest.approx(np.mean([np.mean(g.rewards) for g in GROUPS]), abs=1e-6)
+    assert (metrics["updates"], metrics["trained_tokens"]) == (4, BATCH.mask.sum())
+
+
+def replies_of(group):
+    return [turn.completion for turn in group.turns]
+
+
+def test_an_unscored_sample_is_left_out_and_not_counted_as_zero(policy):
+    lite = replace(GRPO, credit=[batch_normalized])
+    replies, rewards = replies_of(GROUPS[0]), GROUPS[0].rewards
+    padded = [Group.of([*replies, replies[0]], [*rewards, None]), *GROUPS[1:]]
+    got = step(policy, collate(padded, prompt_length=24), lite, row_length=64)
+    assert_trees_close(got, step(policy, BATCH, lite, row_length=64))
+
+
+def test_a_batch_without_any_reward_changes_nothing(policy):
+    params, metrics = step(policy, collate([Group.of(replies_of(GROUPS[0]), [None] * 4)]))
+    assert_trees_identical(params, policy.params)
+    assert (metrics["updates"], metrics["loss"]) == (0, None)
+
+
+def test_skipping_tied_groups_is_exact(policy):
+    batch = collate([Group.of(replies_of(GROUPS[0]), [0.3] * 4), *GROUPS[1:]], prompt_length=24)
+    unmarked = replace(GRPO, terms=[lambda batch, outputs: ppo_clip(batch, outputs)])
+    skipped, computed = (step(policy, batch, a, row_length=64) for a in (GRPO, unmarked))
+    assert_trees_close(skipped[0], computed[0])
+    assert skipped[1]["trained_tokens"] == batch.mask[4:].sum() < computed[1]["trained_tokens"]
+
+
+def test_kl_is_measured_from_the_reference_on_tied_groups_too(policy):
+    batch = replace(BATCH, rewards=BATCH.rewards * 0)
+    algorithm = replace(GRPO, terms=[ppo_clip, partial(kl_penalty, coef=0.5, estimator="k2")])
+    other = jax.tree.map(lambda x: 0.9 * x, policy.params)
+    own, theirs = (unpacked_logp(policy.model.decoder, p, batch) for p in (policy.params, other))
+    want = 0.5 * float(np.mean((own - theirs)[batch.mask] ** 2))
+    _, metrics = step(policy, batch, algorithm, reference=other, row_length=64)
+    assert (metrics["kl"], metrics["loss"]) == pytest.approx((want, 0.5 * want), rel=1e-4)
+    with pytest.raises(UsageError, match="reference"):
+        step(policy, batch, algorithm)
+
+
+def test_an_entropy_bonus_raises_entropy(policy):
+    algorithm = replace(GRPO, terms=[partial(entropy_bonus, coef=0.1)])
+    trainer = learner(policy.model, algorithm, row_length=64)
+    state, before = trainer.update(trainer.init(policy.params), BATCH)
+    assert trainer.update(state, BATCH)[1]["entropy"] > before["entropy"]
+
+
+def test_a_non_finite_gradient_changes_nothing(policy):
+    algorithm = replace(GRPO, terms=[lambda batch, out: out.logp / batch.rewards[:, None]])
+    trainer = learner(policy.model, algorithm, optimizer=optax.adamw(0.1), row_length=64)
+    state, _ = trainer.update(trainer.init(policy.params), BATCH)
+    before = jax.tree.map(np.array, state)
+    state, metrics = trainer.update(state, replace(BATCH, rewards=BATCH.rewards * 0))
+    assert_trees_identical(state, before)
+    assert (metrics["updates"], metrics["skipped_updates"]) == (0, 1)
+
+
+def test_update_donates_the_state_and_spares_the_sampler_and_the_initial_weights(policy):
+    trainer = learner(policy.model, row_length=64)
+    state = trainer.init(policy.params)
+    sampler = jaxrl4llm.Sampler(policy.model, replies=1, prompt_length=1, max_new_tokens=2)
+    sampler.set_params(state.params)
+    trainer.update(state, BATCH)
+    assert state.params["embedding"].is_deleted() and not policy.params["embedding"].is_deleted()
+    assert sampler.complete([jaxrl4llm.Request((0,), (1,), jaxrl4llm.Sampling(2))])[0].tokens
+
+
+def test_bfloat16_compute_keeps_float32_weights(model_folder, policy, one_micro_batch):
+    halved = jaxrl4llm.load(model_folder, mesh=ONE_DEVICE, dtype="bfloat16")
+    params, _ = step(halved, row_length=64)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(params)} == {"float32"}
+    error = optax.tree.norm(optax.tree.sub(params, one_micro_batch[0]))
+    assert 1e-4 < error / one_micro_batch[1]["grad_norm"] < 0.1
+
+
+@pytest.mark.parametrize(
+    ("term", "message"),
+    [
+        (lambda batch, out: batch["advantage"], "Did you mean 'advantages'"),
+        (lambda batch, out: out.logp.mean(), "a loss for each token"),
+    ],
+)
+def test_a_faulty_term_is_refused_at_once(policy, term, message):
+    with pytest.raises(UsageError, match=message):
+        learner(policy.model, replace(GRPO, terms=[term]))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_packing_places_each_reply_once_after_its_own_prompt(seed):
+    random = np.random.default_rng(seed)
+    batch = collate(random_groups(seed, random.integers(1, 9, 5), random.integers(1, 25, 5)))
+    layout = Layout(seed % 3 + 1, (64, 64 * (seed % 4 + 1)), seed % 7 + 1, 64, 64, False)
+    seen = []
+    for micro in pack(batch, batch.valid, layout):
+        for index in np.flatnonzero(micro.sources >= 0):
+            source, start = micro.sources[index], micro.starts[index]
+            row = jax.tree.map(lambda column, i=index: column[i // layout.replies], micro.packed)
+            own = row.segments == row.segments[start]
+            visible = own | (row.segments == row.parents[start])
+            targets = batch.tokens[source][batch.mask[source]]
+            sequence = np.r_[batch.prompts[source, : batch.prompt_lengths[source]], targets[:-1]]
+            assert row.tokens[visible].tolist() == sequence.tolist()
+            assert row.positions[visible].tolist() == list(range(len(sequence)))
+            assert row.targets[own].tolist() == targets.tolist()
+            seen.append(source)
+    assert sorted(seen) == list(range(len(batch.mask)))
+
+
+def test_a_group_that_fits_a_row_holds_its_prompt_once():
+    batch = collate(GROUPS[2:3])
+    (micro,) = pack(batch, batch.valid, Layout(1, (256,), 8, 64, 64, False))
+    assert np.sum(micro.packed.positions == 1) == 1

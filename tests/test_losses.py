@@ -1,0 +1,87 @@
+"""reference/losses.json holds outputs of verl, ROLL, TRL and GEM; each case names its source."""
+
+import json
+import operator
+import subprocess
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl4llm
+from jaxrl4llm import advantages, losses
+from tests.support import ROOT
+
+CASES = json.loads((ROOT / "tests/reference/losses.json").read_text())
+
+
+@pytest.mark.parametrize(("x64", "tolerance"), [(False, 1e-5), (True, 1e-7)])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_agrees_with_other_trainers(case, x64, tolerance):
+    function = partial(operator.attrgetter(case["function"])(jaxrl4llm), **case["params"])
+    with jax.enable_x64(x64):
+        first, *rest = map(jnp.asarray, case["inputs"].values())
+        got = {"value": jax.jit(function)(first, *rest)}
+        if "grad" in case["expected"]:
+            got["grad"] = jax.jit(jax.grad(lambda x: function(x, *rest).sum()))(first)
+    for name, want in case["expected"].items():
+        error = np.abs(np.asarray(got[name]) - want) / np.maximum(1, np.abs(want))
+        assert error.max() < tolerance
+
+
+def test_masked_positions_reach_neither_value_nor_gradient():
+    logp, mask = jnp.array([[-1.0, jnp.nan], [jnp.inf, 0.0]]), jnp.array([[1, 0], [0, 0]])
+    loss = partial(losses.ppo, agg="seq_mean_token_mean")
+    value, grad = jax.value_and_grad(loss)(logp, logp, -2 * logp, mask)
+    assert value == -2
+    np.testing.assert_array_equal(grad, [[-2, 0], [0, 0]])
+    assert loss(logp, logp, logp, mask * 0) == 0
+
+
+@pytest.mark.parametrize("estimator", [advantages.grpo, advantages.lite_ppo])
+def test_tied_and_single_groups_get_exactly_zero(estimator):
+    rewards, ids = [0.1, 0.1, 0.1, 7.0, 0.0, 1.0], [-5, -5, -5, 900, 2, 2]
+    got = estimator(rewards, ids, eps=0)
+    np.testing.assert_array_equal(got[:4], 0)
+    assert got[4] == -got[5] < 0
+
+
+@pytest.mark.parametrize("estimator", [advantages.grpo, advantages.lite_ppo])
+def test_invalid_rows_change_no_other_row(estimator):
+    got = estimator([1, np.nan, 0, 3, 5], [0, 0, 0, 1, 1], valid=[1, 0, 1, 1, 1])
+    want = np.insert(estimator([1, 0, 3, 5], [0, 0, 1, 1]), 1, 0)
+    np.testing.assert_allclose(got, want, rtol=1e-6)
+
+
+def test_advantages_map_over_a_leading_axis():
+    got = jax.vmap(advantages.grpo, (0, None))(jnp.array([[0, 1], [4, 2]]), jnp.zeros(2, int))
+    np.testing.assert_allclose(got, np.array([[-1, 1], [1, -1]]) / np.sqrt(2), rtol=1e-5)
+
+
+def test_a_mistyped_choice_names_the_nearest():
+    ones = jnp.ones((1, 1))
+    with pytest.raises(ValueError, match="Did you mean 'token_mean'"):
+        losses.ppo(ones, ones, ones, ones, agg="token-mean")
+
+
+def test_importing_the_losses_needs_only_jax_and_chex():
+    blocked = [
+        "gin",
+        "flax",
+        "optax",
+        "orbax",
+        "tokenizers",
+        "huggingface_hub",
+        "rich",
+        "jinja2",
+        "safetensors",
+    ]
+    program = (
+        f"import sys; sys.modules.update(dict.fromkeys({blocked}))\n"
+        "from jaxrl4llm import advantages, losses\n"
+        "print(losses.kl([[1.0]], [[0.5]], estimator='k1'))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[[0.5]]\n"

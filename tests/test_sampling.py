@@ -1,0 +1,49 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxrl4llm import Request, Sampling
+from jaxrl4llm.rollout.sampling import draw, settings_for
+
+DRAWS = 4000
+# Spread over three of the sampler's blocks; every other token is impossible.
+TOKENS = np.array([3, 255, 256, 300, 599])
+PROBABILITIES = np.array([0.4, 0.25, 0.2, 0.1, 0.05])
+
+
+def sample(sampling):
+    logits = np.full((DRAWS, 600), -1e20, np.float32)
+    logits[:, TOKENS] = np.log(PROBABILITIES) + 3
+    # Half of the variety comes from the request and half from the position.
+    requests = [Request((row // 50,), (0,), sampling) for row in range(DRAWS)]
+    return jax.jit(draw)(logits, settings_for(requests, [], DRAWS), np.arange(DRAWS) % 50)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "kept"),
+    [
+        (Sampling(), 5),
+        (Sampling(temperature=0.6), 5),
+        (Sampling(temperature=1.3, top_k=3), 3),
+        (Sampling(top_k=10**12), 5),
+        (Sampling(top_p=0.6), 2),
+        (Sampling(top_p=0.66), 3),
+        (Sampling(top_p=1e-6), 1),
+        (Sampling(top_k=3, top_p=0.75), 2),  # 0.65 / 0.85 is enough once top-k has acted.
+    ],
+)
+def test_frequencies_follow_the_truncated_distribution_and_logp_the_whole_one(sampling, kept):
+    tokens, logp = sample(sampling)
+    whole = PROBABILITIES ** (1 / sampling.temperature)
+    whole /= whole.sum()
+    assert set(tokens.tolist()) == set(TOKENS[:kept].tolist())
+    want = whole[:kept] / whole[:kept].sum()
+    got = (np.asarray(tokens)[:, None] == TOKENS[:kept]).mean(axis=0)
+    assert np.all(np.abs(got - want) <= 4 * np.sqrt(want * (1 - want) / DRAWS))
+    np.testing.assert_allclose(logp, np.log(whole)[np.searchsorted(TOKENS, tokens)], atol=1e-5)
+
+
+def test_greedy_reports_the_unscaled_logp():
+    tokens, logp = sample(Sampling(temperature=0))
+    np.testing.assert_array_equal(tokens, TOKENS[0])
+    np.testing.assert_allclose(logp, np.log(0.4), atol=1e-6)

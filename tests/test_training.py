@@ -1,0 +1,227 @@
+import asyncio
+import itertools
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import jaxrl4llm
+from jaxrl4llm import RunFailed, UsageError
+from jaxrl4llm.checkpoint.folder import RunFolder
+from tests.support import (
+    ONE_DEVICE,
+    assert_trees_close,
+    assert_trees_identical,
+    compilations,
+    without_timing,
+    write_data,
+)
+
+
+def saved_steps(folder):
+    return sorted(int(path.name) for path in (folder / "checkpoints").glob("[0-9]*"))
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished.path, tmp_path / "copy")
+
+
+def test_the_run_folder_holds_what_is_promised(finished):
+    assert [step["step"] for step in read_lines(finished.path / "metrics.jsonl")] == [1, 2, 3, 4]
+    assert [(e["step"], e["examples"]) for e in finished.evaluations] == [(0, 5), (2, 5), (4, 5)]
+    for step in finished.metrics:
+        samples = read_lines(finished.path / "samples" / f"{step['step']:06d}.jsonl")
+        assert step["tokens"] == sum(len(sample["tokens"]) for sample in samples)
+        assert step["reward"] == pytest.approx(np.mean([sample["reward"] for sample in samples]))
+        assert step["staleness"] == 0 and step["logp_gap"] < 1e-5
+        assert min(step["seconds"], step["grad_norm"], step["entropy"]) > 0
+    manifest = json.loads((finished.path / "run.json").read_text())
+    assert (manifest["format_version"], manifest["data"]["rows"]) == (1, 10)
+    assert b"train/reward" in next((finished.path / "tensorboard").iterdir()).read_bytes()
+
+
+@pytest.mark.parametrize("recipe", ["grpo", "lite_ppo"])
+def test_a_tiny_model_learns(flags, tmp_path, recipe):
+    run = jaxrl4llm.train(recipe, **flags | {"steps": 40, "eval_every": 40}, out=tmp_path)
+    before, after = (result["reward"] for result in run.evaluations)
+    assert before < 0.3 and after > 0.7
+
+
+@pytest.mark.parametrize("temperature", [0.6, 1.3])
+def test_the_learner_sees_what_was_sampled(flags, tmp_path, temperature):
+    filters = ["Sampling.top_k = 20", "Sampling.top_p = 0.9"]
+    run = jaxrl4llm.train("grpo", **flags, temperature=temperature, bindings=filters, out=tmp_path)
+    assert max(step["logp_gap"] for step in run.metrics) < 1e-5
+
+
+def test_nothing_compiles_after_the_first_step_nor_after_a_resume(flags, tmp_path):
+    counts = []
+
+    def sometimes_tied(completion, answer):
+        counts.append(len(names))
+        return len(completion) if int(answer) % 2 else 0
+
+    bindings = ["kl_penalty.coef = 0.1", "Updates.minibatches = 2"]
+    for steps in (5, 10):
+        with compilations() as names:
+            changes = {"reward": sometimes_tied, "steps": steps, "max_new_tokens": 40}
+            counts.clear()
+            jaxrl4llm.train("grpo", **flags | changes, bindings=bindings, out=tmp_path)
+        first_call_after_step_one = 12 + (5 if steps == 5 else 0)
+        assert 0 < counts[0] < counts[first_call_after_step_one] == len(names)
+
+
+def test_a_run_on_eight_devices_equals_one_and_resumes_on_one(flags, tmp_path):
+    def train(out, mesh, steps):
+        changes = {"mesh": mesh, "steps": steps, "out": tmp_path / out}
+        sgd = ["Updates.optimizer = @optax.sgd()", "sgd.momentum = 0.5"]
+        return jaxrl4llm.train("grpo", **flags | changes, bindings=sgd)
+
+    train("moved", "data=2,fsdp=2,tensor=2", 2)
+    moved, stayed = train("moved", ONE_DEVICE, 3), train("stayed", ONE_DEVICE, 3)
+    assert_trees_close(moved.params, stayed.params)
+    assert_trees_close(without_timing(moved.metrics), without_timing(stayed.metrics), atol=1e-5)
+
+
+def test_an_extended_run_equals_an_unbroken_one(flags, finished, tmp_path):
+    jaxrl4llm.train("grpo", **flags | {"steps": 1, "eval_every": 0}, out=tmp_path)
+    run = jaxrl4llm.train("grpo", **flags, out=tmp_path)
+    assert_trees_identical(run.params, finished.params)
+    assert without_timing(run.metrics) == without_timing(finished.metrics)
+
+
+def test_config_gin_repeats_a_run_and_a_seed_changes_it(finished, tmp_path):
+    again = jaxrl4llm.train(finished.path / "config.gin", out=tmp_path / "again")
+    assert_trees_identical(again.params, finished.params)
+    other = jaxrl4llm.train(finished.path / "config.gin", seed=1, out=tmp_path / "other")
+    assert other.metrics[0]["entropy"] != finished.metrics[0]["entropy"]
+
+
+@pytest.mark.parametrize("steps", [2, 4])
+def test_a_finished_run_is_left_as_it_is(flags, finished, copy, steps):
+    run = jaxrl4llm.train("grpo", **flags | {"steps": steps}, out=copy)
+    assert (run.metrics, run.evaluations) == (finished.metrics, finished.evaluations)
+    assert_trees_identical(run.params, finished.params)
+
+
+def test_a_change_that_would_corrupt_a_run_is_refused_by_name(flags, finished, copy, tmp_path):
+    for recipe, changes, message in [
+        ("grpo", {"seed": 5}, "Run.seed was 0 and is now 5"),
+        ("grpo", {"bindings": "kl_penalty.coef = 0.1"}, "kl_penalty.coef"),
+        ("grpo", {"data": write_data(tmp_path / "new.jsonl", range(9))}, "--data"),
+        ("lite_ppo", {}, "Algorithm.credit"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            jaxrl4llm.train(recipe, **flags | changes | {"steps": 6}, out=copy)
+    assert (copy / "config.gin").read_text() == (finished.path / "config.gin").read_text()
+    moved = write_data(tmp_path / "moved.jsonl", range(10))
+    assert (
+        len(jaxrl4llm.train("grpo", **flags | {"data": moved, "steps": 5}, out=copy).metrics) == 5
+    )
+
+
+def test_the_reference_survives_a_resume_and_the_loss_of_the_model(flags, model_folder, tmp_path):
+    model = shutil.copytree(model_folder, tmp_path / "model")
+    options = flags | {"model": model, "bindings": ["kl_penalty.coef = 0.1"]}
+    unbroken = jaxrl4llm.train("grpo", **options, out=tmp_path / "unbroken")
+    jaxrl4llm.train("grpo", **options | {"steps": 2}, out=tmp_path / "resumed")
+    shutil.rmtree(model)
+    resumed = jaxrl4llm.train("grpo", **options, out=tmp_path / "resumed")
+    assert_trees_identical(resumed.params, unbroken.params)
+    assert resumed.metrics[0]["kl"] < 1e-9 and resumed.metrics[2]["kl"] > 1e-3
+
+
+def test_the_best_checkpoint_outlives_pruning_and_resumes(flags, tmp_path):
+    evaluations = itertools.count()
+
+    def best_at_step_two(completion, answer):
+        return float(next(evaluations) // 5 == 2) if int(answer) >= 10 else len(completion)
+
+    options = flags | {
+        "reward": best_at_step_two,
+        "eval_every": 1,
+        "save_every": 3,
+        "out": tmp_path,
+    }
+    at_two = jaxrl4llm.train("grpo", **options | {"steps": 2})
+    jaxrl4llm.train("grpo", **options | {"steps": 7})
+    jaxrl4llm.train("grpo", **options | {"steps": 10})
+    assert saved_steps(tmp_path) == [2, 9, 10]
+    for name in ("best", "2"):
+        loaded = jaxrl4llm.load(f"{tmp_path}@{name}", mesh=ONE_DEVICE)
+        assert_trees_identical(loaded.params, at_two.params)
+    with pytest.raises(UsageError, match="Choices: 10, 2, 9, best"):
+        jaxrl4llm.load(f"{tmp_path}@3")
+
+
+def test_failing_rewards_are_left_out_counted_and_shown(flags, tmp_path, capsys):
+    calls = itertools.count()
+
+    def flaky(completion):
+        return [lambda: 1 / 0, lambda: np.nan, *[lambda: 5.0] * 10][next(calls) % 12]()
+
+    run = jaxrl4llm.train("grpo", **flags | {"reward": flaky, "eval_every": 0}, out=tmp_path)
+    assert [(step["reward"], step["reward_errors"]) for step in run.metrics] == [(5, 2)] * 4
+    assert "2 of 12 samples got no reward" in capsys.readouterr().err
+    errors = {sample["error"] for sample in read_lines(tmp_path / "samples/000001.jsonl")}
+    assert errors == {None, "ZeroDivisionError: division by zero", "returned nan"}
+
+
+def test_a_reward_that_keeps_failing_stops_the_run_with_a_checkpoint(flags, tmp_path):
+    options = flags | {"reward": lambda completion: {}["key"], "steps": 9, "save_every": 0}
+    with pytest.raises(RunFailed, match=r"3 steps in a row.*KeyError"):
+        jaxrl4llm.train("grpo", **options, out=tmp_path)
+    assert saved_steps(tmp_path) == [3]
+
+
+def test_a_gradient_that_stays_non_finite_stops_the_run(flags, policy, tmp_path):
+    with pytest.raises(RunFailed, match="not finite for 3 steps"):
+        jaxrl4llm.train("grpo", **flags, bindings="entropy_bonus.coef = 1e39", out=tmp_path)
+    assert_trees_identical(jaxrl4llm.load(tmp_path, mesh=ONE_DEVICE).params, policy.params)
+    assert read_lines(tmp_path / "metrics.jsonl")[0]["grad_norm"] is None
+
+
+def test_a_failed_background_save_reaches_the_loop(flags, tmp_path, monkeypatch):
+    from orbax.checkpoint import JsonCheckpointHandler
+
+    def no_space(*args, **kwargs):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(JsonCheckpointHandler, "_save_fn", no_space)
+    with pytest.raises(OSError, match=r"cannot save a checkpoint.*No space"):
+        jaxrl4llm.train("grpo", **flags, out=tmp_path)
+    assert not (tmp_path / "checkpoints" / "2").exists()
+
+
+def test_a_folder_with_other_files_or_another_writer_is_refused(flags, tmp_path):
+    (tmp_path / "thesis.tex").write_text("mine")
+    with pytest.raises(UsageError, match="not a run folder"):
+        jaxrl4llm.train("grpo", **flags, out=tmp_path)
+    with RunFolder(tmp_path / "run").locked(), pytest.raises(UsageError, match="another process"):
+        jaxrl4llm.train("grpo", **flags, out=tmp_path / "run")
+
+
+def test_a_notebook_can_train_on_rows_with_an_async_reward(flags, tmp_path):
+    async def reward(completion, weight):
+        await asyncio.sleep(0)
+        return weight * len(completion)
+
+    async def cell():
+        rows = [{"prompt": "a", "weight": 1}, {"prompt": "b", "weight": 2}]
+        changes = {"data": rows, "eval_data": rows, "reward": reward, "steps": 1}
+        # Plain SGD has no state to save.
+        sgd = "Updates.optimizer = @optax.sgd()"
+        return jaxrl4llm.train("grpo", **flags | changes, bindings=sgd, out=tmp_path / "run")
+
+    run = asyncio.run(cell())
+    assert run.metrics[0]["reward"] > 1 and len(run.evaluations) == 2
+    exported = jaxrl4llm.load(run.export(tmp_path / "export"), mesh=ONE_DEVICE)
+    assert exported.generate("a", max_new_tokens=8) == run.generate("a", max_new_tokens=8) != ""
+    with pytest.raises(UsageError, match=r"Run.reward is None"):
+        jaxrl4llm.train(run.path / "config.gin", out=tmp_path / "repeat")

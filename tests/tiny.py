@@ -1,0 +1,156 @@
+"""Writes tiny Hugging Face folders. It needs no JAX, so the PyTorch reference can use it too."""
+
+import json
+
+import numpy as np
+from safetensors.numpy import save_file
+
+SPECIALS = ["<s>", "</s>", "<end>", "<think>"]
+BOS, EOS, END, THINK = range(256, 260)
+TOKEN_COUNT = 260
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}\n"
+    "  {% if m.role == 'system' %}{{ {'note': m.content} | tojson }}{% continue %}{% endif %}\n"
+    "{{ m.role[0] }}:{% generation %}{{ m.content }}{% endgeneration %}<end>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+CONFIG = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 272,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "tie_word_embeddings": True,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = {
+    "plain": {},
+    "older_spelling": {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 2.0}},
+    "llama3": {"rope_parameters": {**LLAMA3_ROPE, "rope_theta": 300.0}, "rms_norm_eps": 0.01},
+    "untied_with_biases": {
+        "tie_word_embeddings": False,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "head_dim": 12,
+        "num_key_value_heads": 4,
+    },
+}
+PROMPTS = [
+    "What is 2 + 3?",
+    [
+        {"role": "system", "content": "<b> & café"},
+        {"role": "user", "content": "hi"},
+        {"role": "assistant", "content": "<think>hm"},
+        {"role": "user", "content": "again 🙂"},
+    ],
+]
+
+
+def write_model(folder, **changes):
+    folder.mkdir(parents=True, exist_ok=True)
+    config = CONFIG | changes
+    files = {
+        "config.json": config,
+        "generation_config.json": {"eos_token_id": [EOS, END], "do_sample": False, "top_k": 1},
+        "tokenizer.json": _tokenizer(),
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "bos_token": "<s>",
+            "eos_token": "</s>",
+            "chat_template": TEMPLATE,
+        },
+    }
+    for name, contents in files.items():
+        (folder / name).write_text(json.dumps(contents))
+    save_file(tensors(config), folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def tensors(config):
+    random = np.random.RandomState(0)
+    width, mlp = config["hidden_size"], config["intermediate_size"]
+    head = config.get("head_dim", width // config["num_attention_heads"])
+    q, kv = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    linears = {
+        "self_attn.q_proj": (q, width),
+        "self_attn.k_proj": (kv, width),
+        "self_attn.v_proj": (kv, width),
+        "self_attn.o_proj": (width, q),
+        "mlp.gate_proj": (mlp, width),
+        "mlp.up_proj": (mlp, width),
+        "mlp.down_proj": (width, mlp),
+    }
+    table = (config["vocab_size"], width)
+    shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (width,)}
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head.weight"] = table
+    for layer in (f"model.layers.{i}" for i in range(config["num_hidden_layers"])):
+        for norm in ("input_layernorm", "post_attention_layernorm"):
+            shapes[f"{layer}.{norm}.weight"] = (width,)
+        for name, shape in linears.items():
+            shapes[f"{layer}.{name}.weight"] = shape
+            if config.get("mlp_bias" if name.startswith("mlp") else "attention_bias"):
+                shapes[f"{layer}.{name}.bias"] = shape[:1]
+    return {
+        name: (random.normal(0, 0.2, shape) + ("norm" in name)).astype(np.float32)
+        for name, shape in shapes.items()
+    }
+
+
+def _tokenizer():
+    """A byte is its own id. The file asks for padding and truncation, which must be ignored."""
+    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in shown]
+    vocab = {chr(b): b for b in shown} | {chr(256 + n): b for n, b in enumerate(hidden)}
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    level = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": True,
+        "use_regex": True,
+    }
+    first = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    return {
+        "version": "1.0",
+        "truncation": {
+            "direction": "Right",
+            "max_length": 9,
+            "strategy": "LongestFirst",
+            "stride": 0,
+        },
+        "padding": {
+            "strategy": {"Fixed": 9},
+            "direction": "Right",
+            "pad_to_multiple_of": None,
+            "pad_id": EOS,
+            "pad_type_id": 0,
+            "pad_token": "</s>",
+        },
+        "added_tokens": [
+            {"id": BOS + n, "content": text, "special": True, **flags}
+            for n, text in enumerate(SPECIALS)
+        ],
+        "normalizer": None,
+        "pre_tokenizer": level,
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": first,
+            "pair": [*first, {"Sequence": {"id": "B", "type_id": 1}}],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [BOS], "tokens": ["<s>"]}},
+        },
+        "decoder": level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
