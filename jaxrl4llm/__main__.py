@@ -1,6 +1,31 @@
+"""Where both `jaxrl4llm` and `python -m jaxrl4llm` begin."""
+
+import os
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 from jaxrl4llm.cli.main import main
 
+
+def start() -> int:
+    if sys.argv[1:2] == ["train"]:
+        _restart_with_huge_pages()
+    return main()
+
+
+def _restart_with_huge_pages() -> None:
+    """On a CPU, XLA allocates each call's scratch memory afresh and pays a fault for every page.
+
+    Where Linux grants huge pages only on request, glibc makes that request if a variable is set
+    when the process starts. A user's own `GLIBC_TUNABLES`, even an empty one, is left alone.
+    """
+    with suppress(OSError):
+        on_request = "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+        if on_request and "GLIBC_TUNABLES" not in os.environ:
+            environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(start())

@@ -8,13 +8,13 @@ _NAMES = ("Ana", "Ben", "Chloe", "Dev", "Elif", "Femi", "Grace", "Hugo", "Iris",
 _THINGS = ("apples", "books", "coins", "marbles", "pencils", "shells", "stamps")
 _SUMS = (
     "{name} has {a} {things} and gets {b} more. How many {things} does {name} have now?",
-    "{name} finds {a} {things} on Monday and {b} on Tuesday. How many {things} is that in total?",
-    "{name} buys {a} {things}, then buys another {b}. How many {things} did {name} buy?",
+    "{name} has {a} {things} and finds another {b}. How many {things} does {name} have in total?",
+    "{name} has {a} {things}, then buys {b} more. How many does {name} have altogether?",
 )
 _DIFFERENCES = (
     "{name} has {total} {things} and gives away {b}. How many {things} are left?",
-    "{name} had {total} {things} and gave {b} to a friend. How many are left?",
-    "{name} has {total} {things}. After {name} loses {b}, how many {things} are left?",
+    "{name} has {total} {things} and loses {b} of them. How many {things} does {name} have left?",
+    "{name} has {total} {things}, then gives {b} to a friend. How many does {name} have left?",
 )
 _HELD_OUT_ONE_IN = 6
 

@@ -12,7 +12,7 @@ from jaxrl4llm.learner.packing import Layout
 from jaxrl4llm.models.decoder import Decoder
 from jaxrl4llm.sharding.mesh import device_memory, on_cpu, row_shards
 
-_CPU_LENGTH_SHARES = (0.4, 0.7, 0.82, 1)
+_CPU_LENGTH_SHARES = (0.25, 0.5, 0.7, 0.85, 1)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def choose_layout(decoder: Decoder, updates: Updates, batch: Batch, groups: int)
     (replies, reply_length), prompt_length = batch.tokens.shape, batch.prompts.shape[1] - 1
     # Rows hold whole groups if they can, and enough of them for efficient matrix products.
     group = prompt_length + ceil_div(replies, groups) * reply_length
-    efficient, most = (384, 1280) if cpu else (4096, 8192)
+    efficient, most = (800, 1280) if cpu else (4096, 8192)
     available = ceil_div(groups, updates.minibatches * shards)
     wanted = updates.row_length or min(group * min(ceil_div(efficient, group), available), most)
     block = 64 if cpu else 512
