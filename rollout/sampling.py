@@ -14,6 +14,9 @@ from jaxrl4llm.base.sizes import round_up
 MAX_STOP_IDS = 16
 _BLOCK = 256
 
+# Whether, in each row, the tokens that are marked in `[S, V]` are enough.
+Suffices = Callable[[jax.Array], jax.Array]
+
 
 class Settings(NamedTuple):
     """`[S]` each, but for `key` `[S, 2]` and `stop_ids` `[S, MAX_STOP_IDS]`."""
@@ -71,9 +74,7 @@ def draw(logits: jax.Array, settings: Settings, index: jax.Array) -> tuple[jax.A
     scaled = logits / jnp.where(greedy, 1, settings.temperature)[:, None]
     shifted = scaled - scaled.max(axis=1, keepdims=True)
     mass = jnp.exp(shifted)
-    truncates = (settings.top_k > 0) | (settings.top_p < 1)
-    kept = jax.lax.cond(truncates.any(), _truncate, lambda mass, _: mass, mass, settings)
-    tokens = jax.vmap(_categorical)(settings.key, index, kept)
+    tokens = jax.vmap(_categorical)(settings.key, index, _truncate(mass, settings))
     tokens = jax.lax.cond(
         greedy.any(), lambda: jnp.where(greedy, logits.argmax(axis=1), tokens), lambda: tokens
     )
@@ -98,14 +99,23 @@ def _categorical(key_data: jax.Array, index: jax.Array, mass: jax.Array) -> jax.
 def _truncate(mass: jax.Array, settings: Settings) -> jax.Array:
     """Top-k, then top-p of what is left. Tokens that tie at the edge are all kept."""
     top_k, top_p = settings.top_k, settings.top_p
-    by_count = _keep_top(mass, lambda above: above.sum(axis=1) >= top_k)
-    by_count = jnp.where(top_k[:, None] > 0, by_count, mass)
-    share = top_p * by_count.sum(axis=1)
-    by_share = _keep_top(by_count, lambda above: jnp.where(above, by_count, 0).sum(1) >= share)
-    return jnp.where(top_p[:, None] < 1, by_share, by_count)
+    kept = _where_asked(top_k > 0, mass, lambda above: above.sum(axis=1) >= top_k)
+    share = top_p * kept.sum(axis=1)
+    return _where_asked(top_p < 1, kept, lambda above: jnp.where(above, kept, 0).sum(1) >= share)
 
 
-def _keep_top(mass: jax.Array, suffices: Callable[[jax.Array], jax.Array]) -> jax.Array:
+def _where_asked(rows: jax.Array, mass: jax.Array, suffices: Suffices) -> jax.Array:
+    """Costs nothing when no row asks."""
+    return jnp.asarray(
+        jax.lax.cond(
+            rows.any(),
+            lambda: jnp.where(rows[:, None], _keep_top(mass, suffices), mass),
+            lambda: mass,
+        )
+    )
+
+
+def _keep_top(mass: jax.Array, suffices: Suffices) -> jax.Array:
     """Zeroes all below the highest threshold whose survivors suffice, without sorting.
 
     Floats in [0, 1] are ordered like their 30 low bits, so the threshold is found bit by bit.

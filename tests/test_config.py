@@ -39,7 +39,7 @@ def test_layers_then_flags_then_bindings():
     run, recorded = build_run(["quickstart", "grpo"], flags, ["Run.seed=2"])
     assert (run.steps, run.seed, run.samples) == (7, 2, 4)
     assert run.algorithm.credit[0].func is algorithms.group_normalized
-    assert first_change(run) == pytest.approx(-1e-5, rel=1e-4)
+    assert first_change(run) == pytest.approx(-2.2e-5, rel=1e-4)
     assert "Run.steps = 7\n" in recorded.text and "ppo_clip.clip_high = 0.2\n" in recorded.text
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -146,15 +147,18 @@ class Learner:
         columns, structure = jax.tree.flatten(example.batch)
         key = (layout, structure, *(column.shape for column in columns))
         if key not in self._compiled:
-            weights, programs = self.state_shapes.params, {}
-            for length in layout.lengths:
-                rows = jax.tree.map(
-                    partial(np.resize, new_shape=(layout.rows, length)), example.packed
-                )
-                micro = self._put(example._replace(packed=rows))
-                programs[length] = self._accumulate.lower(layout, weights, weights, micro).compile()
-            self._compiled[key] = programs
+            with ThreadPoolExecutor() as compilers:  # Compiling launches nothing on a device.
+                jobs = {
+                    n: compilers.submit(self._lower(layout, example, n).compile)
+                    for n in layout.lengths
+                }
+            self._compiled[key] = {length: job.result() for length, job in jobs.items()}
         return self._compiled[key]
+
+    def _lower(self, layout: Layout, example: MicroBatch, length: int) -> Any:
+        rows = jax.tree.map(partial(np.resize, new_shape=(layout.rows, length)), example.packed)
+        weights, micro = self.state_shapes.params, self._put(example._replace(packed=rows))
+        return self._accumulate.lower(layout, weights, weights, micro)
 
     def _gradient(
         self,

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxrl4llm.algorithms import Algorithm
@@ -23,6 +23,8 @@ class Evaluation:
         examples: How many rows to use, from the first on. `None` uses all.
         samples: Replies to each.
         temperature: By default, that of training.
+        top_k: Likewise.
+        top_p: Likewise.
     """
 
     data: Data | None = None
@@ -30,10 +32,21 @@ class Evaluation:
     examples: int | None = 256
     samples: int = 1
     temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
 
     def __post_init__(self) -> None:
-        require_at_least(0, self, "every", "temperature")
+        require_at_least(0, self, "every", "temperature", "top_k")
         require_at_least(1, self, "examples", "samples")
+        self.sampling(Sampling())
+
+    def sampling(self, training: Sampling) -> Sampling:
+        own: dict[str, Any] = {
+            "temperature": self.temperature,
+            "top_k": self.top_k,
+            "top_p": self.top_p,
+        }
+        return replace(training, **{name: v for name, v in own.items() if v is not None})
 
 
 @dataclass(frozen=True)

@@ -76,10 +76,9 @@ class Trainer:
     def evaluate(self, poll: Poll) -> list[Group]:
         """Uses the same randomness at every step, so that differences come from the weights."""
         run = self._plan.run
-        chosen = run.evaluation.temperature
         episodes = replace(
             self._episodes,
-            sampling=run.sampling if chosen is None else replace(run.sampling, temperature=chosen),
+            sampling=run.evaluation.sampling(run.sampling),
             samples=run.evaluation.samples,
             seed=_EVALUATION_SEED + run.seed,
         )
