@@ -20,6 +20,8 @@ REPLY = "It is 5, since 2 + 3 = 5."
 
 def load(name):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    # PyTorch drops the gradient of the padding id's embedding, which here is also a real token.
+    model.get_input_embeddings().padding_idx = None
     return model, transformers.AutoTokenizer.from_pretrained(name)
 
 
