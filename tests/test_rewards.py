@@ -62,6 +62,21 @@ def test_an_exception_is_kept_as_the_reason():
     assert "not one number" in scores(last_number, row=ROW | {"answer": "3/4"})[0].error
 
 
+def test_a_missing_answer_is_an_error_and_unusable_ones_are_refused():
+    for reward in (exact, last_number):
+        assert "missing" in scores(reward, row=ROW | {"answer": math.nan})[0].error
+    FunctionScorer(last_number).check([{"answer": "Paris"}, ROW], ["line 1", "line 2"])
+    with pytest.raises(UsageError, match="At line 1, the answer 'Paris' is not one number"):
+        FunctionScorer(last_number).check([{"answer": "Paris"}], ["line 1"])
+
+
+def test_a_reward_cannot_change_the_data():
+    assert [s.value for s in scores(lambda tests: tests.pop(), row=ROW | {"tests": [1, 2]})] == [
+        2,
+        2,
+    ]
+
+
 def test_async_rewards_run_together_and_can_time_out():
     both = asyncio.Barrier(2)
 

@@ -137,6 +137,30 @@ def test_the_reference_survives_a_resume_and_the_loss_of_the_model(flags, model_
     assert resumed.metrics[0]["kl"] < 1e-9 and resumed.metrics[2]["kl"] > 1e-3
 
 
+def test_a_moved_project_resumes(flags, model_folder, tmp_path):
+    def train(folder, steps):
+        paths = {"model": folder / "m", "reward": f"{folder}/r.py:f", "out": folder / "run"}
+        return jaxrl4llm.train("grpo", **flags | paths | {"steps": steps})
+
+    shutil.copytree(model_folder, tmp_path / "old" / "m")
+    (tmp_path / "old" / "r.py").write_text("def f(completion): return len(completion)")
+    train(tmp_path / "old", 1)
+    shutil.copytree(tmp_path / "old", tmp_path / "new")
+    with pytest.raises(UsageError, match=r"Run.model was"):
+        train(tmp_path / "new", 2)
+    shutil.rmtree(tmp_path / "old")
+    assert len(train(tmp_path / "new", 2).metrics) == 2
+
+
+def test_a_start_that_saved_nothing_leaves_nothing_behind(flags, finished, copy):
+    shutil.rmtree(copy / "checkpoints")
+    (copy / "metrics.jsonl").unlink()
+    (copy / "model" / "chat_template.jinja").write_text("of another model")
+    run = jaxrl4llm.train("grpo", **flags | {"reward": lambda: 7, "steps": 1}, out=copy)
+    assert [result["reward"] for result in run.evaluations] == [7, 7]
+    assert not (copy / "model" / "chat_template.jinja").exists()
+
+
 def test_the_best_checkpoint_outlives_pruning_and_resumes(flags, tmp_path):
     evaluations = itertools.count()
 
@@ -223,5 +247,5 @@ def test_a_notebook_can_train_on_rows_with_an_async_reward(flags, tmp_path):
     assert run.metrics[0]["reward"] > 1 and len(run.evaluations) == 2
     exported = jaxrl4llm.load(run.export(tmp_path / "export"), mesh=ONE_DEVICE)
     assert exported.generate("a", max_new_tokens=8) == run.generate("a", max_new_tokens=8) != ""
-    with pytest.raises(UsageError, match=r"Run.reward is None"):
+    with pytest.raises(UsageError, match=r"Run.data was a Python object"):
         jaxrl4llm.train(run.path / "config.gin", out=tmp_path / "repeat")

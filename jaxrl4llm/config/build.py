@@ -14,7 +14,7 @@ from jaxrl4llm.base.errors import UsageError, require, unknown
 from jaxrl4llm.config.flags import FLAGS
 from jaxrl4llm.config.reader import Binding, Reader, own_message
 from jaxrl4llm.config.recipes import DEFAULTS, find_recipe
-from jaxrl4llm.loop.settings import Recorded, Run
+from jaxrl4llm.loop.settings import FROM_PYTHON, Recorded, Run
 
 # Python objects go round gin, which would copy them and cannot write them down.
 _MAY_BE_OBJECTS = ("data", "eval_data", "reward")
@@ -38,6 +38,7 @@ def build_run(
         gin.clear_config()
     statements = list(config_parser.ConfigParser(text, _AsWritten()))
     _check_all_used(reader, statements)
+    _check_objects_given(statements, objects)
     recorded = _record(Path(recipes[-1]).stem, reader, statements, objects)
     if "eval_data" in objects:
         objects["evaluation"] = dataclasses.replace(run.evaluation, data=objects.pop("eval_data"))
@@ -134,18 +135,26 @@ def _check_all_used(reader: Reader, statements: list[Any]) -> None:
             raise UsageError(f"{binding.place}: {error}".replace("unknown", "unused", 1))
 
 
+def _check_objects_given(statements: list[Any], objects: dict[str, Any]) -> None:
+    """A repeat must not go ahead without what the first run was given from Python."""
+    wanted = {_key(s) for s in statements if repr(s.value).startswith(FROM_PYTHON)}
+    for flag in _MAY_BE_OBJECTS:
+        require(
+            flag in objects or FLAGS[flag].binding not in wanted,
+            f"{FLAGS[flag].binding} was a Python object when this recipe was recorded; give it "
+            f"again, with --{flag.replace('_', '-')} or {flag}=.",
+        )
+
+
 def _record(name: str, reader: Reader, statements: list[Any], objects: dict[str, Any]) -> Recorded:
     values = {_key(s): repr(s.value) for s in statements if _key(s) != "Run.out"}
-    lines = {key: f"{key} = {value}" for key, value in values.items()}
     for flag, value in objects.items():
-        key = FLAGS[flag].binding
-        values[key] = f"<Python {getattr(value, '__name__', type(value).__name__)}>"
-        # None is refused when the file is read, so a repeat cannot fall back on a default.
-        lines[key] = f"{key} = None  # Was {values[key]}; give it again to repeat the run."
+        described = getattr(value, "__name__", type(value).__name__)
+        values[FLAGS[flag].binding] = f"{FROM_PYTHON}{described}>'"
     imports = [f"import {module}" for module in dict.fromkeys(reader.imports)]
     text, owner = ["# Every setting of this run.", *imports], None
-    for key, line in lines.items():
+    for key, value in values.items():
         if owner != (owner := key.rpartition(".")[0]):
             text.append("")
-        text.append(line)
+        text.append(f"{key} = {value}")
     return Recorded(name, "\n".join(text) + "\n", values)

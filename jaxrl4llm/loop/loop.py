@@ -9,6 +9,7 @@ from jaxrl4llm.loop.health import Health
 from jaxrl4llm.loop.journal import Journal
 from jaxrl4llm.loop.plan import Plan
 from jaxrl4llm.loop.progress import Display
+from jaxrl4llm.loop.settings import FROM_PYTHON
 from jaxrl4llm.loop.signals import Interrupted, StopRequest
 from jaxrl4llm.loop.trainer import Trainer
 
@@ -44,7 +45,7 @@ def execute(plan: Plan) -> Params:
 def _train(
     plan: Plan, trainer: Trainer, journal: Journal, display: Display, stop: StopRequest
 ) -> None:
-    run, health = plan.run, Health(plan.run.patience)
+    run, health = plan.run, Health(min(plan.run.patience, plan.run.steps))
 
     def poll(activity: str) -> Poll:
         def report(done: float) -> None:
@@ -88,5 +89,7 @@ def _opening(plan: Plan) -> str:
 def _how_to_resume(plan: Plan, step: int) -> str:
     if not step:
         return "Stopped before the first step ended, so there was nothing to save."
+    if any(value.startswith(FROM_PYTHON) for value in plan.recorded.values.values()):
+        return f"Saved step {step}. To resume, train again with out={str(plan.folder.path)!r}."
     config, out = (shlex.quote(str(path)) for path in (plan.folder.config, plan.folder.path))
     return f"Saved step {step}. To resume: jaxrl4llm train {config} --out {out}"

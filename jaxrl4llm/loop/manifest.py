@@ -1,12 +1,16 @@
 """What `run.json` records, and which changes a resumed run may make."""
 
+import os
 import platform
+import re
 from collections.abc import Mapping
 from importlib import metadata
+from pathlib import PurePath
 from typing import Any
 
 from jaxrl4llm import __version__
 from jaxrl4llm.base.errors import require
+from jaxrl4llm.checkpoint.folder import RunFolder
 from jaxrl4llm.data.examples import Examples
 from jaxrl4llm.loop.origin import Origin
 from jaxrl4llm.loop.settings import Recorded
@@ -58,13 +62,13 @@ def new_manifest(
     }
 
 
-def continued(old: Mapping[str, Any], new: Mapping[str, Any], place: object) -> dict[str, Any]:
+def continued(old: Mapping[str, Any], new: Mapping[str, Any], folder: RunFolder) -> dict[str, Any]:
     """The manifest of a resumed run. A change that would make it another run is refused."""
     changes = [
         f"{name} was {old['settings'][name]} and is now {value}"
         for name, value in new["settings"].items()
         # A setting that only one side has follows from another change, or from a newer release.
-        if name not in _MAY_CHANGE and old["settings"].get(name, value) != value
+        if name not in _MAY_CHANGE and not _same(old["settings"].get(name, value), value)
     ]
     for key, name in (
         ("data", "Run.data (--data)"),
@@ -72,16 +76,24 @@ def continued(old: Mapping[str, Any], new: Mapping[str, Any], place: object) -> 
     ):
         if old[key] and new[key] and old[key] != new[key]:
             changes.append(f"{name} holds other rows than it did")
+    carry = f" To carry the weights over, add --model {folder.path}." * bool(folder.saved_steps())
     require(
         not changes,
-        f"cannot resume {place}: {'; '.join(changes)}. Restore that, or choose a new --out. "
-        f"To carry the weights over to it, add --model {place}.",
+        f"cannot resume {folder.path}: {'; '.join(changes)}. Restore that, or choose a new "
+        f"--out.{carry}",
     )
     return {
         **new,
         "model_revision": old["model_revision"],
         "eval_data": old["eval_data"] or new["eval_data"],
     }
+
+
+def _same(was: str, now: str) -> bool:
+    """Compares values as written. A path that is gone equals one with the same name: it moved."""
+    old, new = (PurePath(value.strip("'\"")) for value in (was, now))
+    moved = old.is_absolute() and new.is_absolute() and old.name == new.name
+    return was == now or (moved and not os.path.exists(re.sub(r"[:@]\w+$", "", str(old))))
 
 
 def _identity(examples: Examples) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def make_plan(run: Run, recorded: Recorded) -> Plan:
         origin = find_origin(run.model, mesh, run.dtype)
     manifest = new_manifest(recorded, origin, data, held_out)
     if start or folder.metrics.read():
-        manifest = continued(folder.read_manifest(), manifest, folder.path)
+        manifest = continued(folder.read_manifest(), manifest, folder)
     all_stop_ids(run.sampling, origin.model.tokenizer.stop_ids)
     encode = partial(origin.model.encode, max_new_tokens=run.sampling.max_new_tokens)
     tasks, held_out_tasks = tokenize(data, encode), tokenize(held_out, encode) if held_out else []

@@ -12,6 +12,9 @@ from jaxrl4llm.data.examples import Data
 from jaxrl4llm.learner.settings import Updates
 from jaxrl4llm.rollout.sizing import Rollout
 
+# Begins the text that is recorded in place of rows or a function that were passed from Python.
+FROM_PYTHON = "'<from Python: "
+
 
 @dataclass(frozen=True)
 class Evaluation:

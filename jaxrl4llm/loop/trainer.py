@@ -1,5 +1,6 @@
 """The parts of a planned run, assembled, and the three things that the loop asks of them."""
 
+import shutil
 import time
 from dataclasses import replace
 from typing import Any
@@ -97,6 +98,7 @@ class Trainer:
     def _begin(self) -> tuple[TrainState, Params | None]:
         folder, params = self._plan.folder, self._plan.origin.read_params()
         self._record_settings()
+        shutil.rmtree(folder.model, ignore_errors=True)  # An earlier start may have had another.
         copy_description(self._plan.origin.model.folder, folder.model)
         if not self._learner.needs.reference:
             return self._learner.init(params), None

@@ -12,17 +12,22 @@ _NUMBER = re.compile(
 
 def last_number(completion: str, answer: object) -> float:
     """1 if the last number in the reply equals the answer, so that `1,200.0` matches `1200`."""
-    expected = [Decimal(str(answer))] if type(answer) in (int, float) else _numbers(str(answer))
+    text = _text(answer)
+    expected = [Decimal(text)] if type(answer) in (int, float) else _numbers(text)
     if len(expected) != 1:
-        raise ValueError(f"the answer {answer!r} is not one number; use another reward")
+        raise ValueError(f"the answer {answer!r} is not one number")
     return float(_numbers(completion)[-1:] == expected)
 
 
 def exact(completion: str, answer: object) -> float:
     """1 if the reply is the answer, apart from space at either end."""
-    if answer is None:
-        raise ValueError("the row's answer is null")
-    return float(completion.strip() == str(answer).strip())
+    return float(completion.strip() == _text(answer).strip())
+
+
+def _text(answer: object) -> str:
+    if answer is None or answer != answer:  # Data frames mark a gap with NaN.
+        raise ValueError("the row's answer is missing")
+    return str(answer)
 
 
 def _numbers(text: str) -> list[Decimal]:

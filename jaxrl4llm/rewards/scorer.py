@@ -10,8 +10,9 @@ from concurrent.futures import Future
 from functools import cache
 from typing import Any
 
-from jaxrl4llm.base.errors import unknown
+from jaxrl4llm.base.errors import UsageError, unknown
 from jaxrl4llm.base.records import Score
+from jaxrl4llm.rewards.builtin import exact, last_number
 
 _FLOAT32_MAX = 3.4e38
 
@@ -40,6 +41,16 @@ class FunctionScorer:
             for name in set(self._required) - offered:
                 advice = f"The reward needs it, but {place} does not have it; add or rename it."
                 raise unknown("column", name, map(str, offered), advice)
+        # Only our own rewards are known to be free, and to fail because of the answer alone.
+        if self._function in (exact, last_number):
+            results = (self._call({"completion": "", "answer": row["answer"]}) for row in rows)
+            if isinstance(first := next(results), Exception) and all(
+                isinstance(r, Exception) for r in results
+            ):
+                raise UsageError(
+                    f"the reward {self._function.__name__} can score no row. At {places[0]}, "
+                    f"{first}. Repair the answers, or pass another --reward."
+                )
 
     def submit(
         self, row: Mapping[str, Any], texts: Sequence[str], tokens: Sequence[Sequence[int]]
@@ -106,8 +117,8 @@ def _arguments(row: Mapping[str, Any], text: str, tokens: Sequence[int]) -> dict
 
 
 def _copied(row: Mapping[str, Any]) -> dict[str, Any]:
-    """A reward that appends its reply to the prompt must not change the data."""
-    return {**row, "prompt": copy.deepcopy(row["prompt"])}
+    """A reward that changes a list which it is given must not change the data."""
+    return {k: copy.deepcopy(v) if isinstance(v, list | dict | set) else v for k, v in row.items()}
 
 
 def _to_score(result: Any) -> Score:
