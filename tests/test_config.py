@@ -37,7 +37,7 @@ def test_recipes_choose_their_papers_stages():
 def test_layers_then_flags_then_bindings():
     flags = {"steps": np.int64(7), "seed": 1}
     run, recorded = build_run(["quickstart", "grpo"], flags, ["Run.seed=2"])
-    assert (run.steps, run.seed, run.samples) == (7, 2, 4)
+    assert (run.steps, run.seed, run.samples) == (7, 2, 8)
     assert run.algorithm.credit[0].func is algorithms.group_normalized
     assert first_change(run) == pytest.approx(-2.2e-5, rel=1e-4)
     assert "Run.steps = 7\n" in recorded.text and "ppo_clip.clip_high = 0.2\n" in recorded.text

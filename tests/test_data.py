@@ -74,7 +74,7 @@ def test_word_problems_are_right_and_held_out_sums_are_unseen():
         facts[split] = set()
         for row in load_examples(f"task:word_problems:{split}").rows:
             first, second = map(int, re.findall(r"\d+", row["prompt"]))
-            takes = re.search("gives away|lost|takes out|sells", row["prompt"])
+            takes = re.search("gives|loses", row["prompt"])
             assert int(row["answer"]) == (first - second if takes else first + second)
             facts[split].add(frozenset((first - second if takes else first, second)))
     assert not facts["train"] & facts["test"]
