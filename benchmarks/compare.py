@@ -12,7 +12,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="GSM8K's train.jsonl")
     parser.add_argument("--trl-python", required=True, help="a Python that has TRL installed")
-    parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
+    parser.add_argument("--steps", type=int, default=3, help="the first is not timed")
     arguments = parser.parse_args()
     if arguments.steps < 2 or not Path(arguments.data).is_file():
         parser.error("give at least 2 steps, and the path of GSM8K's train.jsonl")

@@ -22,7 +22,8 @@ def digit_share(completion: str) -> float:
 
 def report(seconds: Sequence[float], tokens: Sequence[int], **more: object) -> None:
     """Prints the result as the last line. The first step, which warms up, does not count."""
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    processes = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    peak = max(resource.getrusage(who).ru_maxrss for who in processes)
     result = {
         "tokens_per_second": sum(tokens[1:]) / sum(seconds[1:]),
         "seconds_per_step": sum(seconds[1:]) / len(seconds[1:]),
