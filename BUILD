@@ -1,5 +1,6 @@
 # A thin Bazel view of the package. Its dependencies come from the active Python environment, as
-# pyproject.toml lists them. Checked with Bazel 7, whose Python rules are built in.
+# pyproject.toml lists them. It uses the Python rules built into Bazel 7, where it has been checked
+# with `bazel query` and not built.
 
 py_library(
     name = "library",
