@@ -11,8 +11,9 @@ from jaxrl4llm.loop.statistics import commonest_error
 class Health:
     """Counts consecutive steps on which most rewards failed, or every gradient did."""
 
-    def __init__(self, patience: int) -> None:
-        self._patience = patience
+    def __init__(self, patience: int, steps: int) -> None:
+        self._patience = min(patience, steps)
+        self._or_wait = ", or raise Run.patience" if patience < steps else ""
         self._bad_rewards = self._bad_gradients = 0
 
     def check(self, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
@@ -24,7 +25,7 @@ class Health:
         if self._bad_rewards >= self._patience:
             raise RunFailed(
                 f"the reward failed on half or more of the samples for {self._patience} steps in a "
-                f"row ({commonest_error(groups)}). Repair it, or raise Run.patience."
+                f"row ({commonest_error(groups)}). Repair it{self._or_wait}."
             )
         if self._bad_gradients >= self._patience:
             raise RunFailed(

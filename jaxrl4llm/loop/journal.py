@@ -20,11 +20,10 @@ class Journal:
         from tensorboardX import SummaryWriter
 
         # Without a checkpoint even step 0 is done again, since the settings may have changed.
-        folder.rewind(start or -1)
+        redone = start + 1 if start else 0
+        folder.rewind(redone - 1)
         self._folder, self._display, self._steps = folder, display, steps
-        self._board = SummaryWriter(
-            str(folder.tensorboard), purge_step=start and start + 1, flush_secs=10
-        )
+        self._board = SummaryWriter(str(folder.tensorboard), purge_step=redone, flush_secs=10)
         self.evaluated = {result["step"] for result in folder.evaluations.read()}
 
     def step(self, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:

@@ -45,7 +45,7 @@ def execute(plan: Plan) -> Params:
 def _train(
     plan: Plan, trainer: Trainer, journal: Journal, display: Display, stop: StopRequest
 ) -> None:
-    run, health = plan.run, Health(min(plan.run.patience, plan.run.steps))
+    run, health = plan.run, Health(plan.run.patience, plan.run.steps)
 
     def poll(activity: str) -> Poll:
         def report(done: float) -> None:

@@ -41,7 +41,10 @@ class Evaluation:
     def __post_init__(self) -> None:
         require_at_least(0, self, "every", "temperature", "top_k")
         require_at_least(1, self, "examples", "samples")
-        self.sampling(Sampling())
+        require(
+            self.top_p is None or 0 < self.top_p <= 1,
+            f"Evaluation.top_p is {self.top_p}; set it above 0, at most 1.",
+        )
 
     def sampling(self, training: Sampling) -> Sampling:
         own: dict[str, Any] = {

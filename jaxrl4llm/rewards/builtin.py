@@ -1,6 +1,7 @@
 """Rewards that compare a reply with the row's answer."""
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
 
 # A minus after a digit or a bracket is a subtraction, and commas count only between thousands.
@@ -10,6 +11,13 @@ _NUMBER = re.compile(
 )
 
 
+def checked_at_start(reward: Callable[[str, object], float]) -> Callable[..., float]:
+    """Marks a reward that is free, and fails because of the answer alone, to be tried up front."""
+    vars(reward)["checked_at_start"] = True
+    return reward
+
+
+@checked_at_start
 def last_number(completion: str, answer: object) -> float:
     """1 if the last number in the reply equals the answer, so that `1,200.0` matches `1200`."""
     text = _text(answer)
@@ -19,6 +27,7 @@ def last_number(completion: str, answer: object) -> float:
     return float(_numbers(completion)[-1:] == expected)
 
 
+@checked_at_start
 def exact(completion: str, answer: object) -> float:
     """1 if the reply is the answer, apart from space at either end."""
     return float(completion.strip() == _text(answer).strip())

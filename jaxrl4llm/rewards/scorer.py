@@ -12,7 +12,6 @@ from typing import Any
 
 from jaxrl4llm.base.errors import UsageError, unknown
 from jaxrl4llm.base.records import Score
-from jaxrl4llm.rewards.builtin import exact, last_number
 
 _FLOAT32_MAX = 3.4e38
 
@@ -41,8 +40,7 @@ class FunctionScorer:
             for name in set(self._required) - offered:
                 advice = f"The reward needs it, but {place} does not have it; add or rename it."
                 raise unknown("column", name, map(str, offered), advice)
-        # Only our own rewards are known to be free, and to fail because of the answer alone.
-        if self._function in (exact, last_number):
+        if getattr(self._function, "checked_at_start", False):
             results = (self._call({"completion": "", "answer": row["answer"]}) for row in rows)
             if isinstance(first := next(results), Exception) and all(
                 isinstance(r, Exception) for r in results
