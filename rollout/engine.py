@@ -38,6 +38,13 @@ class Prefix(NamedTuple):
     heads: Heads
 
 
+class ExistingPrefix(NamedTuple):
+    """An earlier prompt's cache, and the tokens that it shares with the next prompt."""
+
+    cache: list[KV]
+    common_prefix_tokens: Sequence[int]
+
+
 class DecodeState(NamedTuple):
     cache: list[KV]
     heads: Heads
@@ -90,16 +97,25 @@ class Engine:
         return DecodeState(*self._new_state())
 
     def prefill(
-        self, *, params: Params, padded_tokens: Any, true_length: int, sampler: Settings
+        self,
+        *,
+        params: Params,
+        existing_prefix: ExistingPrefix | None = None,
+        padded_tokens: Any,
+        true_length: int,
+        sampler: Settings,
     ) -> tuple[Prefix, ResultTokens]:
-        """Computes a prompt, in chunks of one size, and starts `sampler`'s replies to it."""
-        chunk = self.sizes.prefill_chunk
+        """Computes a prompt, in chunks of one size, and starts `sampler`'s replies to it.
+
+        The tokens follow those of `existing_prefix`, whose cache is consumed.
+        """
+        cache, common = existing_prefix or (self._new_prompt_cache(), ())
+        chunk, length = self.sizes.prefill_chunk, np.int32(len(common) + true_length)
         tokens = np.zeros(round_up(true_length, chunk), np.int32)
         tokens[:true_length] = padded_tokens[:true_length]
-        cache, length = self._new_prompt_cache(), np.int32(true_length)
         for start in range(0, true_length, chunk):
-            piece = tokens[start : start + chunk]
-            cache, logits = self._extend(params, cache, piece, np.int32(start), length)
+            piece, place = tokens[start : start + chunk], np.int32(len(common) + start)
+            cache, logits = self._extend(params, cache, piece, place, length)
         heads, first = self._start(logits, length, sampler)
         return Prefix(cache, logits, length, heads), first
 
@@ -139,7 +155,8 @@ class Engine:
         return [KV(zeros.swapaxes(2, 3), zeros)] * c.layers
 
     def _empty_prompt_cache(self) -> list[KV]:
-        return self._empty_cache(1, round_up(self.sizes.prompt_length, self.sizes.prefill_chunk))
+        # The last chunk may begin at any token.
+        return self._empty_cache(1, self.sizes.prompt_length + self.sizes.prefill_chunk)
 
     def _empty_state(self) -> DecodeState:
         slots = self.sizes.slots

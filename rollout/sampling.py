@@ -13,6 +13,7 @@ from jaxrl4llm.base.sizes import round_up
 
 MAX_STOP_IDS = 16
 _BLOCK = 256
+_SMALL_K = 64
 
 # Whether, in each row, the tokens that are marked in `[S, V]` are enough.
 Suffices = Callable[[jax.Array], jax.Array]
@@ -99,24 +100,37 @@ def _categorical(key_data: jax.Array, index: jax.Array, mass: jax.Array) -> jax.
 def _truncate(mass: jax.Array, settings: Settings) -> jax.Array:
     """Top-k, then top-p of what is left. Tokens that tie at the edge are all kept."""
     top_k, top_p = settings.top_k, settings.top_p
-    kept = _where_asked(top_k > 0, mass, lambda above: above.sum(axis=1) >= top_k)
+    kept = _cut(top_k > 0, mass, lambda: _kth_largest(mass, top_k))
     share = top_p * kept.sum(axis=1)
-    return _where_asked(top_p < 1, kept, lambda above: jnp.where(above, kept, 0).sum(1) >= share)
+
+    def suffices(above: jax.Array) -> jax.Array:
+        return jnp.where(above, kept, 0).sum(axis=1) >= share
+
+    return _cut(top_p < 1, kept, lambda: _highest_threshold(kept, suffices))
 
 
-def _where_asked(rows: jax.Array, mass: jax.Array, suffices: Suffices) -> jax.Array:
-    """Costs nothing when no row asks."""
+def _cut(rows: jax.Array, mass: jax.Array, threshold: Callable[[], jax.Array]) -> jax.Array:
+    """Zeroes what is below the threshold in `rows`. Costs nothing when there are none."""
+
+    def cut() -> jax.Array:
+        return jnp.where(rows[:, None] & (mass < threshold()[:, None]), 0, mass)
+
+    return jnp.asarray(jax.lax.cond(rows.any(), cut, lambda: mass))
+
+
+def _kth_largest(mass: jax.Array, k: jax.Array) -> jax.Array:
+    few = min(_SMALL_K, mass.shape[1])
     return jnp.asarray(
         jax.lax.cond(
-            rows.any(),
-            lambda: jnp.where(rows[:, None], _keep_top(mass, suffices), mass),
-            lambda: mass,
+            k.max() <= few,
+            lambda: jnp.take_along_axis(jax.lax.top_k(mass, few)[0], k[:, None] - 1, axis=1)[:, 0],
+            lambda: _highest_threshold(mass, lambda above: above.sum(axis=1) >= k),
         )
     )
 
 
-def _keep_top(mass: jax.Array, suffices: Suffices) -> jax.Array:
-    """Zeroes all below the highest threshold whose survivors suffice, without sorting.
+def _highest_threshold(mass: jax.Array, suffices: Suffices) -> jax.Array:
+    """The highest whose survivors suffice, found without sorting.
 
     Floats in [0, 1] are ordered like their 30 low bits, so the threshold is found bit by bit.
     """
@@ -127,4 +141,4 @@ def _keep_top(mass: jax.Array, suffices: Suffices) -> jax.Array:
         return jnp.where(suffices(bits >= higher[:, None]), higher, threshold)
 
     threshold = jax.lax.fori_loop(0, 30, try_bit, jnp.zeros(len(mass), jnp.int32))
-    return jnp.where(bits >= threshold[:, None], mass, 0)
+    return jax.lax.bitcast_convert_type(threshold, jnp.float32)

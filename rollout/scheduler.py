@@ -1,14 +1,16 @@
 """Continuous batching: the host side of sampling, stepped by its caller."""
 
+import operator
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.base.records import Completion, Finish, Request, RequestId
 from jaxrl4llm.models.model import Model
-from jaxrl4llm.rollout.engine import Engine, Prefix
+from jaxrl4llm.rollout.engine import Engine, ExistingPrefix, Prefix
 from jaxrl4llm.rollout.results import ResultTokens, SlotData
 from jaxrl4llm.rollout.sampling import all_stop_ids, settings_for
 from jaxrl4llm.rollout.sizing import Rollout, choose_sizes
@@ -42,8 +44,8 @@ class _Reply:
 class Sampler:
     """Turns requests into completions, first come first served.
 
-    Neighbouring requests with the same prompt share one prefill. A slot is refilled as soon as its
-    reply ends.
+    Neighbouring requests with the same prompt share one prefill, and those that begin alike share
+    that beginning. A slot is refilled as soon as its reply ends.
 
     Args:
         model: What to sample from; `set_params` gives it weights.
@@ -88,6 +90,8 @@ class Sampler:
         self._params, self._version = self.engine.load_params(params), version
 
     def submit(self, request: Request) -> None:
+        if not self.busy:  # So that rounding does not depend on what an earlier batch left.
+            self._prefilled = None
         self._waiting.append(self._reply_to(request))
 
     def abort(self, request_id: RequestId) -> Completion:
@@ -123,6 +127,7 @@ class Sampler:
         """Draws all of `requests` on an idle sampler, and returns them in the same order."""
         replies = [self._reply_to(request) for request in requests]
         require(not self.busy, "the sampler has unfinished requests; step or abort them first.")
+        self._prefilled = None
         self._waiting += replies
         while self.busy:
             self.step()
@@ -163,10 +168,24 @@ class Sampler:
     def _start(self, requests: list[Request]) -> tuple[Prefix, ResultTokens]:
         prompt = requests[0].prompt
         settings = settings_for(requests, self._stop_ids, self.engine.sizes.fanout)
-        if self._prefilled and self._prefilled[0] == prompt:
-            return self.engine.branch(self._prefilled[1], settings)
+        existing, rest = None, prompt
+        if self._prefilled:
+            earlier, prefix = self._prefilled
+            if earlier == prompt:
+                return self.engine.branch(prefix, settings)
+            if common := _common_length(earlier, prompt[:-1]):  # The last token gives the logits.
+                existing, rest = ExistingPrefix(prefix.cache, prompt[:common]), prompt[common:]
+        self._prefilled = None
         prefix, first = self.engine.prefill(
-            params=self._params, padded_tokens=prompt, true_length=len(prompt), sampler=settings
+            params=self._params,
+            existing_prefix=existing,
+            padded_tokens=rest,
+            true_length=len(rest),
+            sampler=settings,
         )
         self._prefilled = prompt, prefix
         return prefix, first
+
+
+def _common_length(one: tuple[int, ...], other: tuple[int, ...]) -> int:
+    return sum(1 for _ in takewhile(bool, map(operator.eq, one, other)))

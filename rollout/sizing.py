@@ -53,7 +53,7 @@ def choose_sizes(
         slots=round_up(slots, row_shards(mesh)),
         prompt_length=prompt_length,
         total_length=total_length,
-        prefill_chunk=min(64 if cpu else 512, round_up(prompt_length, 16)),
+        prefill_chunk=min(32 if cpu else 512, round_up(prompt_length, 16)),
         fanout=min(slots, 8),
         tokens_per_dispatch=rollout.tokens_per_dispatch,
         # Gathering weights for every token is slow, so they are split only when they must be.

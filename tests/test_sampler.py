@@ -11,7 +11,7 @@ from jaxrl4llm.rollout.sampling import settings_for
 from tests import tiny
 from tests.support import compilations, learner
 
-# On either side of the prefill chunk, which is 64 tokens.
+# On either side of a whole number of prefill chunks, which have 32 tokens.
 PROMPTS = [
     tuple(np.random.default_rng(n).integers(0, 256, n).tolist()) for n in (1, 63, 64, 65, 70)
 ]
@@ -101,6 +101,16 @@ def test_a_prompt_is_prefilled_once_even_when_its_group_outnumbers_the_slots(sam
     with mock.patch.object(sampler.engine, "prefill", wraps=sampler.engine.prefill) as prefill:
         sampler.complete(REQUESTS)
     assert prefill.call_count == len(PROMPTS)
+
+
+def test_a_beginning_that_prompts_share_is_computed_once(policy, sampler):
+    base = PROMPTS[4]
+    prompts = [base, (*base[:27], 1, 2), base[:20], base, (*base[:69], 3), (5, *base[:9])]
+    requests = [Request((n,), prompt, Sampling(24)) for n, prompt in enumerate(prompts)]
+    with mock.patch.object(sampler.engine, "prefill", wraps=sampler.engine.prefill) as prefill:
+        together = sampler.complete(requests)
+    assert [call.kwargs["true_length"] for call in prefill.mock_calls] == [70, 2, 1, 50, 1, 10]
+    assert_same_replies(together, [sampler.complete([request])[0] for request in requests])
 
 
 def test_a_freed_slot_is_refilled_before_another_token_is_decoded(sampler):

@@ -26,6 +26,7 @@ def sample(sampling):
         (Sampling(temperature=0.6), 5),
         (Sampling(temperature=1.3, top_k=3), 3),
         (Sampling(top_k=10**12), 5),
+        (Sampling(top_k=1), 1),
         (Sampling(top_p=0.6), 2),
         (Sampling(top_p=0.66), 3),
         (Sampling(top_p=1e-6), 1),
@@ -47,3 +48,11 @@ def test_greedy_reports_the_unscaled_logp():
     tokens, logp = sample(Sampling(temperature=0))
     np.testing.assert_array_equal(tokens, TOKENS[0])
     np.testing.assert_allclose(logp, np.log(0.4), atol=1e-6)
+
+
+@pytest.mark.parametrize("k", [64, 65])
+def test_both_ways_of_finding_the_top_k_keep_exactly_k(k):
+    logits = np.tile(-1e-3 * np.arange(100, dtype=np.float32), (DRAWS, 1))
+    requests = [Request((row,), (0,), Sampling(top_k=k)) for row in range(DRAWS)]
+    tokens, _ = jax.jit(draw)(logits, settings_for(requests, [], DRAWS), np.zeros(DRAWS, int))
+    assert set(tokens.tolist()) == set(range(k))
