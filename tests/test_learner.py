@@ -13,6 +13,7 @@ from jaxrl4llm.algorithms import (
     Algorithm,
     batch_normalized,
     entropy_bonus,
+    keep_extremes,
     kl_penalty,
     ppo_clip,
     seq_mean_token_mean,
@@ -141,6 +142,13 @@ def test_an_unscored_sample_is_left_out_and_not_counted_as_zero(policy):
     padded = [Group.of([*replies, replies[0]], [*rewards, None]), *GROUPS[1:]]
     got = step(policy, collate(padded, prompt_length=24), lite, row_length=64)
     assert_trees_close(got, step(policy, BATCH, lite, row_length=64))
+
+
+def test_keep_extremes_keeps_each_groups_best_and_worst_scored_replies():
+    replies = replies_of(GROUPS[2])
+    rewards = [[3, None, 9, 1, 5], [0, 1, 0, 0, 0], [None, None, 2, None, None]]
+    kept = keep_extremes(collate([Group.of(replies, r) for r in rewards]), each_end=1).valid
+    assert np.flatnonzero(kept).tolist() == [2, 3, 5, 6, 12]
 
 
 def test_a_batch_without_any_reward_changes_nothing(policy):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxrl4llm.algorithms.algorithm import Algorithm, Outputs, scales_with_advantage
-from jaxrl4llm.algorithms.credit import batch_normalized, group_normalized
+from jaxrl4llm.algorithms.credit import batch_normalized, group_normalized, keep_extremes
 from jaxrl4llm.algorithms.terms import entropy_bonus, kl_penalty, ppo_clip
 from jaxrl4llm.algorithms.weights import seq_mean_token_mean, seq_mean_token_sum, token_mean
 
@@ -14,6 +14,7 @@ __all__ = [
     "batch_normalized",
     "entropy_bonus",
     "group_normalized",
+    "keep_extremes",
     "kl_penalty",
     "ppo_clip",
     "scales_with_advantage",
@@ -27,6 +28,7 @@ STAGES: tuple[Callable[..., Any], ...] = (
     batch_normalized,
     entropy_bonus,
     group_normalized,
+    keep_extremes,
     kl_penalty,
     ppo_clip,
     seq_mean_token_mean,

@@ -1,6 +1,7 @@
 """Stages that turn rewards into the `advantages` column."""
 
 import jax
+import jax.numpy as jnp
 
 from jaxrl4llm import advantages
 from jaxrl4llm.base.batch import Batch
@@ -16,6 +17,15 @@ def batch_normalized(batch: Batch, *, eps: float = 1e-6, ddof: int = 1) -> Batch
     """Lite PPO's advantage: centred within each group and scaled over the batch."""
     rewards, ids = batch.rewards, batch.group_ids
     return _spread(batch, advantages.lite_ppo(rewards, ids, eps=eps, ddof=ddof, valid=batch.valid))
+
+
+def keep_extremes(batch: Batch, *, each_end: int = 2) -> Batch:
+    """Trains on only each group's best and worst replies (after PODS, arXiv:2504.13818)."""
+    rewards, order = batch.rewards, jnp.arange(len(batch.rewards))
+    peers = (batch.group_ids[:, None] == batch.group_ids) & batch.valid
+    below = (rewards < rewards[:, None]) | (rewards == rewards[:, None]) & (order < order[:, None])
+    rank = (peers & below).sum(axis=1)
+    return batch.keep((rank < each_end) | (rank >= peers.sum(axis=1) - each_end))
 
 
 def _spread(batch: Batch, per_row: jax.Array) -> Batch:
