@@ -15,6 +15,7 @@ from jaxrl4llm.algorithms import (
     entropy_bonus,
     keep_extremes,
     kl_penalty,
+    overlong_penalty,
     ppo_clip,
     seq_mean_token_mean,
 )
@@ -27,6 +28,7 @@ from tests.support import (
     assert_trees_identical,
     learner,
     random_groups,
+    reply,
 )
 
 GROUPS = random_groups()
@@ -149,6 +151,12 @@ def test_keep_extremes_keeps_each_groups_best_and_worst_scored_replies():
     rewards = [[3, None, 9, 1, 5], [0, 1, 0, 0, 0], [None, None, 2, None, None]]
     kept = keep_extremes(collate([Group.of(replies, r) for r in rewards]), each_end=1).valid
     assert np.flatnonzero(kept).tolist() == [2, 3, 5, 6, 12]
+
+
+def test_the_overlong_penalty_grows_evenly_over_the_buffer():
+    replies = [reply([1], [2] * length, budget=20) for length in (3, 16, 18, 20)]
+    shaped = overlong_penalty(collate([Group.of(replies, [1.0] * 4)]), buffer=0.2)
+    np.testing.assert_allclose(shaped.rewards, [1, 1, 0.5, 0], atol=1e-6)
 
 
 def test_a_batch_without_any_reward_changes_nothing(policy):

@@ -4,7 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxrl4llm.algorithms.algorithm import Algorithm, Outputs, scales_with_advantage
-from jaxrl4llm.algorithms.credit import batch_normalized, group_normalized, keep_extremes
+from jaxrl4llm.algorithms.credit import (
+    batch_normalized,
+    group_normalized,
+    keep_extremes,
+    overlong_penalty,
+)
 from jaxrl4llm.algorithms.terms import entropy_bonus, kl_penalty, ppo_clip
 from jaxrl4llm.algorithms.weights import seq_mean_token_mean, seq_mean_token_sum, token_mean
 
@@ -16,6 +21,7 @@ __all__ = [
     "group_normalized",
     "keep_extremes",
     "kl_penalty",
+    "overlong_penalty",
     "ppo_clip",
     "scales_with_advantage",
     "seq_mean_token_mean",
@@ -30,6 +36,7 @@ STAGES: tuple[Callable[..., Any], ...] = (
     group_normalized,
     keep_extremes,
     kl_penalty,
+    overlong_penalty,
     ppo_clip,
     seq_mean_token_mean,
     seq_mean_token_sum,

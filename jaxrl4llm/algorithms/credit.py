@@ -1,5 +1,7 @@
 """Stages that turn rewards into the `advantages` column."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 
@@ -26,6 +28,12 @@ def keep_extremes(batch: Batch, *, each_end: int = 2) -> Batch:
     below = (rewards < rewards[:, None]) | (rewards == rewards[:, None]) & (order < order[:, None])
     rank = (peers & below).sum(axis=1)
     return batch.keep((rank < each_end) | (rank >= peers.sum(axis=1) - each_end))
+
+
+def overlong_penalty(batch: Batch, *, buffer: float = 0.2, factor: float = 1.0) -> Batch:
+    """Lowers rewards evenly, by up to `factor`, over the budget's last `buffer` share (DAPO)."""
+    used = batch.mask.sum(axis=1) / batch.mask.shape[1]
+    return replace(batch, rewards=batch.rewards - factor * jnp.maximum(1 - (1 - used) / buffer, 0))
 
 
 def _spread(batch: Batch, per_row: jax.Array) -> Batch:
