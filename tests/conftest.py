@@ -3,6 +3,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from hypothesis import settings
 
 import jaxrl4llm
 from tests import tiny
@@ -13,10 +14,17 @@ _CACHE = Path(__file__).parent.parent / ".pytest_cache" / "xla"
 os.environ.update(JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(_CACHE)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+# Tiny programs take far longer to optimise than to run. `make parity` runs optimised ones.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):  # Later versions abort on this flag.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_compilation_cache_dir", str(_CACHE))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=20)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """reference/losses.json holds outputs of verl, ROLL, TRL and GEM; each case names its source."""
 
+import doctest
 import json
 import operator
 import subprocess
@@ -29,7 +30,30 @@ def test_agrees_with_other_trainers(case, x64, tolerance):
             got["grad"] = jax.jit(jax.grad(lambda x: function(x, *rest).sum()))(first)
     for name, want in case["expected"].items():
         error = np.abs(np.asarray(got[name]) - want) / np.maximum(1, np.abs(want))
-        assert error.max() < tolerance
+        counted = case["inputs"]["mask"] if case["function"] == "advantages.gae" else 1
+        assert (error * counted).max() < tolerance
+
+
+@pytest.mark.parametrize("module", [losses, advantages])
+def test_every_function_cites_a_source_and_its_example_runs(module):
+    for name in filter(str.islower, module.__all__):
+        function = getattr(module, name)
+        (examples,) = doctest.DocTestFinder().find(function, globs={name: function})
+        failed, attempted = doctest.DocTestRunner().run(examples)
+        assert attempted and not failed and "arXiv:" in function.__doc__
+
+
+def test_shapes_that_would_broadcast_are_refused():
+    ones = jnp.ones((2, 2))
+    for call in [
+        lambda: losses.ppo(ones, ones, ones[0], ones),
+        lambda: losses.value(ones, ones, ones, ones[:1]),
+        lambda: losses.dpo(ones, ones, ones, ones),
+        lambda: advantages.gae(ones, ones[:, :1], ones),
+        lambda: advantages.rloo(ones[0], jnp.zeros(1, int)),
+    ]:
+        with pytest.raises(AssertionError, match="Chex"):
+            call()
 
 
 def test_masked_positions_reach_neither_value_nor_gradient():

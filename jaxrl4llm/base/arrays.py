@@ -1,0 +1,23 @@
+"""The checks and conversions that every pure formula begins with."""
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+
+def wide(values: ArrayLike) -> jax.Array:
+    """In float32, or in float64 if it came so."""
+    array = jnp.asarray(values)
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+
+def masked(mask: ArrayLike, *columns: ArrayLike) -> tuple[jax.Array, ...]:
+    """The `[B, T]` mask as booleans, then each column with 0 outside it.
+
+    Inputs are cleared, since selecting from outputs alone would let a NaN into the gradient.
+    """
+    keep, arrays = jnp.asarray(mask) != 0, [wide(column) for column in columns]
+    chex.assert_rank(keep, 2)
+    chex.assert_equal_shape([keep, *arrays])
+    return keep, *(jnp.where(keep, array, 0) for array in arrays)

@@ -1,0 +1,1 @@
+"""Methods that change what is sampled, and so are more than a stage of an algorithm."""
