@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxrl4llm.api import TrainedRun, train
-    from jaxrl4llm.base.batch import Batch, collate
+    from jaxrl4llm.base.batch import Batch
+    from jaxrl4llm.base.collation import BatchShape, collate
     from jaxrl4llm.base.errors import RunFailed, UsageError
     from jaxrl4llm.base.records import (
         Completion,
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Batch",
+    "BatchShape",
     "Completion",
     "Group",
     "Learner",
@@ -55,7 +57,8 @@ __all__ = [
 
 _HOMES = {
     "api": "TrainedRun train",
-    "base.batch": "Batch collate",
+    "base.batch": "Batch",
+    "base.collation": "BatchShape collate",
     "base.errors": "RunFailed UsageError",
     "base.records": "Completion Group Request Sampling Score Task Trajectory Turn",
     "config.registry": "register",

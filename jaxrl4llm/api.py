@@ -25,7 +25,7 @@ class TrainedRun(Policy):
     """
 
     def __init__(self, model: Model, params: Params, folder: RunFolder) -> None:
-        super().__init__(replace(model, folder=folder.model), params)
+        super().__init__(replace(model, folder=folder.model), params, folder)
         self.path: Path = folder.path
         self.metrics = folder.metrics.read()
         self.evaluations = folder.evaluations.read()

@@ -1,5 +1,6 @@
 """The Llama decoder: Linen layers behind one pure function for training and decoding."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,8 +84,13 @@ class Decoder:
     dtype: Any
     token_count: int
 
-    def embed(self, params: Params, tokens: jax.Array) -> jax.Array:
-        return jnp.asarray(params["embedding"][tokens], jnp.float32)
+    def embed(self, params: Params, tokens: jax.Array, given: jax.Array | None = None) -> jax.Array:
+        """`[B, T, D]`. The token `-1 - i` stands for `given[:, i]`."""
+        looked_up = jnp.asarray(params["embedding"][tokens], jnp.float32)
+        if given is None:
+            return looked_up
+        spliced = jnp.take_along_axis(given, -1 - tokens[..., None], axis=1, mode="clip")
+        return jnp.where(tokens[..., None] < 0, spliced, looked_up)
 
     def apply(
         self,
@@ -119,8 +125,9 @@ class Decoder:
         norm = nn.RMSNorm(self.config.norm_eps, dtype=self.dtype)
         return jnp.asarray(norm.apply({"params": params["final_norm"]}, x)), cache
 
+    @functools.lru_cache(maxsize=16)  # noqa: B019 - a decoder holds no arrays
     def shapes(self) -> Params:
-        """The float32 parameters, with stacked layers, as `ShapeDtypeStruct`s."""
+        """The float32 parameters, with stacked layers, as `ShapeDtypeStruct`s in a shared tree."""
         c = self.config
 
         def block(key: jax.Array) -> Any:
@@ -149,3 +156,13 @@ def unstack(params: Params, dtype: Any) -> Params:
     depth = len(jax.tree.leaves(params["layers"])[0])
     layers = [jax.tree.map(lambda leaf, i=i: leaf[i], params["layers"]) for i in range(depth)]
     return dict(jax.tree.map(cast, {**params, "layers": layers}))
+
+
+def first_layers(params: Params, count: int) -> Params:
+    """The parameters of a model that is cut short, and has no head of its own."""
+    layers = jax.tree.map(lambda leaf: leaf[:count], params["layers"])
+    return {"embedding": params["embedding"], "layers": layers, "final_norm": params["final_norm"]}
+
+
+def parameter_count(params: Params) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(params))

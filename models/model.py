@@ -23,19 +23,36 @@ class Model:
     tokenizer: Tokenizer
     folder: Path
 
-    def encode(self, prompt: Prompt, max_new_tokens: int) -> tuple[int, ...]:
-        """The prompt's tokens. One that leaves no room for the reply is refused, never cut."""
+    def encode(self, prompt: Prompt, max_new_tokens: int, prefix: int = 0) -> tuple[int, ...]:
+        """The prompt's tokens. One that leaves no room for the reply is refused, never cut.
+
+        `prefix` counts the embeddings that will be put before it.
+        """
         tokens = self.tokenizer.encode_prompt(prompt)
         limit = self.decoder.config.context_length
-        room = limit - len(tokens)
+        room = limit - len(tokens) - prefix
         lower = f", or lower --max-new-tokens to {room}" if room > 0 else ""
         require(tokens, "the prompt is empty; give it some text.")
         require(
             max_new_tokens <= room,
-            f"the prompt has {len(tokens):,} tokens and the reply may have {max_new_tokens:,}, "
-            f"but the model holds {limit:,}; shorten the prompt{lower}.",
+            f"the prompt has {len(tokens) + prefix:,} tokens and the reply may have "
+            f"{max_new_tokens:,}, but the model holds {limit:,}; shorten the prompt{lower}.",
         )
         return tokens
+
+    def encode_exchange(
+        self, prompt: Prompt, reply: str
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The tokens of a prompt, and of a given reply with the end of its turn."""
+        asked, tokens = self.encode(prompt, 0), self.tokenizer.encode_reply(reply)
+        limit = self.decoder.config.context_length
+        require(tokens, "the reply is empty; give it some text.")
+        require(
+            len(asked) + len(tokens) <= limit,
+            f"the prompt has {len(asked):,} tokens and the reply {len(tokens):,}, but the model "
+            f"holds {limit:,}; shorten them, or remove the row.",
+        )
+        return asked, tokens
 
 
 def describe_model(folder: Path, mesh: Mesh, dtype: str | None = None) -> Model:

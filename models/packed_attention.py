@@ -19,7 +19,7 @@ from jaxrl4llm.models.products import COSTLY, contract
 _HIDDEN = -1e30
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     """`segments` and `parents` are `[n, B, S]`; query block `i` visits `order[i, :visits[i]]`."""
 
     segments: jax.Array
@@ -36,33 +36,36 @@ def packed(segments: jax.Array, parents: jax.Array, block: int) -> Attend:
         parents: `[B, T]` the id of an earlier segment, or one that no segment has.
         block: The tokens in a block.
     """
-    rows, length = segments.shape
-    n = length // block
-    plan = _make_plan(*(ids.reshape(rows, n, block).swapaxes(0, 1) for ids in (segments, parents)))
+    plan = make_plan(segments, parents, block)
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: None) -> tuple[jax.Array, None]:
-        heads, width = k.shape[2:]
-
-        def to_blocks(x: jax.Array) -> jax.Array:
-            split = x.reshape(rows, n, block, heads, -1).transpose(1, 0, 3, 2, 4)
-            return split.reshape(n, rows, heads, -1, width)
-
-        mixed = _attention(to_blocks(q), to_blocks(k), to_blocks(v), plan)
-        return mixed.reshape(n, rows, heads, block, -1).transpose(1, 0, 3, 2, 4).reshape(
-            q.shape
-        ), cache
+        mixed = _attention(*(to_blocks(x, block) for x in (q, k, v)), plan)
+        return from_blocks(mixed, q.shape), cache
 
     return attend
 
 
-def _make_plan(segments: jax.Array, parents: jax.Array) -> _Plan:
+def to_blocks(x: jax.Array, block: int) -> jax.Array:
+    """From `[B, T, H, (G,) d]` to `[n, B, H, S (* G), d]`."""
+    rows, length, heads = x.shape[:3]
+    split = x.reshape(rows, length // block, block, heads, -1).transpose(1, 0, 3, 2, 4)
+    return split.reshape(length // block, rows, heads, -1, x.shape[-1])
+
+
+def from_blocks(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    split = x.reshape(*x.shape[:3], shape[1] // len(x), -1)
+    return split.transpose(1, 0, 3, 2, 4).reshape(shape)
+
+
+def make_plan(segments: jax.Array, parents: jax.Array, block: int) -> Plan:
+    segments, parents = (x.reshape(len(x), -1, block).swapaxes(0, 1) for x in (segments, parents))
     blocks = jnp.arange(len(segments))
-    plan = _Plan(segments, parents, blocks, blocks)
+    plan = Plan(segments, parents, blocks, blocks)
     live = jax.lax.map(lambda i: jax.vmap(lambda j: _visible(plan, i, j).any())(blocks), blocks)
     return plan._replace(order=jnp.argsort(~live, axis=1), visits=live.sum(axis=1))
 
 
-def _visible(plan: _Plan, i: jax.Array, j: jax.Array) -> jax.Array:
+def _visible(plan: Plan, i: jax.Array, j: jax.Array) -> jax.Array:
     """`[B, S, S]` whether each token of block `i` sees each token of block `j`."""
     offsets = jnp.arange(plan.segments.shape[2])
     causal = (i * len(offsets) + offsets)[:, None] >= j * len(offsets) + offsets
@@ -70,25 +73,27 @@ def _visible(plan: _Plan, i: jax.Array, j: jax.Array) -> jax.Array:
     return causal & ((plan.segments[i][..., None] == seen) | (plan.parents[i][..., None] == seen))
 
 
-def _scores(q: jax.Array, k: jax.Array, plan: _Plan, i: jax.Array, j: jax.Array) -> jax.Array:
+def block_scores(q: jax.Array, k: jax.Array, plan: Plan, i: jax.Array, j: jax.Array) -> jax.Array:
     visible = jnp.repeat(_visible(plan, i, j), q.shape[2] // k.shape[2], axis=1)[:, None]
     scores = contract("bhqd,bhsd->bhqs", q, k, jnp.float32) * q.shape[-1] ** -0.5
     return jnp.where(visible, scores, _HIDDEN)
 
 
 @jax.custom_vjp
-def _attention(q: jax.Array, k: jax.Array, v: jax.Array, plan: _Plan) -> jax.Array:
+def _attention(q: jax.Array, k: jax.Array, v: jax.Array, plan: Plan) -> jax.Array:
     return _forward(q, k, v, plan)[0]
 
 
-def _forward(q: jax.Array, k: jax.Array, v: jax.Array, plan: _Plan) -> tuple[jax.Array, Any]:
+def mix(q: jax.Array, k: jax.Array, v: jax.Array, plan: Plan) -> tuple[jax.Array, jax.Array]:
+    """The mixed values, and the logarithm of each query's softmax denominator."""
+
     def query_block(i: jax.Array) -> tuple[jax.Array, jax.Array]:
         queries = q[i]
 
         def visit(step: jax.Array, running: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             mixed, total, peak = running
             j = plan.order[i, step]
-            scores = _scores(queries, k[j], plan, i, j)
+            scores = block_scores(queries, k[j], plan, i, j)
             new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             added = contract("bhqs,bhsd->bhqd", weights.astype(v.dtype), v[j], jnp.float32)
@@ -99,8 +104,12 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, plan: _Plan) -> tuple[jax
         mixed, total, peak = jax.lax.fori_loop(0, plan.visits[i], visit, start)
         return (mixed / total).astype(q.dtype), peak + jnp.log(total)
 
-    results = jax.lax.map(query_block, jnp.arange(len(q)))
-    mixed, log_total = (checkpoint_name(result, COSTLY) for result in results)
+    mixed, log_total = jax.lax.map(query_block, jnp.arange(len(q)))
+    return mixed, log_total
+
+
+def _forward(q: jax.Array, k: jax.Array, v: jax.Array, plan: Plan) -> tuple[jax.Array, Any]:
+    mixed, log_total = (checkpoint_name(result, COSTLY) for result in mix(q, k, v, plan))
     return mixed, (q, k, v, plan, mixed, log_total)
 
 
@@ -116,7 +125,7 @@ def _backward(saved: Any, d_mixed: jax.Array) -> tuple[jax.Array, jax.Array, jax
         def visit(step: jax.Array, running: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             d_q, d_k, d_v = running
             j = plan.order[i, step]
-            weights = jnp.exp(_scores(queries, k[j], plan, i, j) - log_total[i])
+            weights = jnp.exp(block_scores(queries, k[j], plan, i, j) - log_total[i])
             d_weights = contract("bhqd,bhsd->bhqs", d_out, v[j], jnp.float32)
             d_scores = (weights * (d_weights - baseline[i]) * q.shape[-1] ** -0.5).astype(q.dtype)
             return (

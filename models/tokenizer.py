@@ -1,6 +1,8 @@
 """A model's own tokenizer, chat template and stop ids."""
 
+import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import tokenizers
 
 from jaxrl4llm.base.errors import UsageError, require
 from jaxrl4llm.base.files import read_json, read_text
-from jaxrl4llm.base.records import Prompt
+from jaxrl4llm.base.records import Prompt, as_messages
 from jaxrl4llm.models.template import compile_template
 
 
@@ -17,6 +19,7 @@ class Tokenizer:
     """Reads a Hugging Face folder.
 
     Attributes:
+        vocabulary: Each token's id.
         size: One more than the largest id.
         stop_ids: Every end-of-sequence id that any of the model's files names.
     """
@@ -31,7 +34,8 @@ class Tokenizer:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         self._template = _load_template(folder, settings)
-        self.size: int = max(self._codec.get_vocab().values()) + 1
+        self.vocabulary: dict[str, int] = self._codec.get_vocab()
+        self.size = max(self.vocabulary.values()) + 1
         self.stop_ids = self._find_stop_ids(folder)
 
     def encode_prompt(self, prompt: Prompt) -> tuple[int, ...]:
@@ -43,20 +47,59 @@ class Tokenizer:
                 "use plain text, or put a chat_template.jinja in the model's folder.",
             )
             return self._encode(str(prompt), add_special_tokens=True)
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        try:
-            text = self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, **self._special
-            )
-        except (jinja2.TemplateError, TypeError) as error:
-            raise UsageError(f"the model's chat template refuses the prompt: {error}") from error
         # The template writes its own special tokens; adding them here would double the first.
+        return self.encode_text(self._render(as_messages(prompt), ask=True))
+
+    def encode_reply(self, text: str) -> tuple[int, ...]:
+        """The tokens that the model would have to draw to give `text` and end its turn."""
+        require(
+            not re.search("[\ud800-\udfff]", text),
+            "the reply has half of a Unicode pair; remove it.",
+        )
+        return self.encode_text(text) + self._turn_ending
+
+    def encode_text(self, text: str) -> tuple[int, ...]:
         return self._encode(text, add_special_tokens=False)
+
+    def decode_each(self, tokens: Sequence[int]) -> list[str]:
+        """Each token's text. A character that spans tokens goes to the last of them."""
+        pieces, start = [], 0
+        for end in range(1, len(tokens) + 1):
+            # With the token before, since some tokenizers drop a space at the very beginning.
+            context = list(tokens[max(start - 1, 0) : start])
+            before, after = (self._decode(context + more) for more in ([], list(tokens[start:end])))
+            whole = not after.endswith("\ufffd") or end - start == 4 or end == len(tokens)
+            pieces.append(after[len(before) :] if whole else "")
+            start = end if whole else start
+        return pieces
 
     def decode_reply(self, tokens: Sequence[int]) -> str:
         """The text without its final stop token. Other special tokens stay, for rewards to read."""
         body = tokens[:-1] if tokens and tokens[-1] in self.stop_ids else tokens
-        return str(self._codec.decode(list(body), skip_special_tokens=False))
+        return self._decode(body)
+
+    @cached_property
+    def _turn_ending(self) -> tuple[int, ...]:
+        """What the template puts after a reply, up to a stop token; or else just such a token."""
+        mark, after = "The reply.", ""
+        if self._template is not None:
+            chat = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": mark}]
+            after = self._render(chat, ask=False).partition(mark)[2]
+        tokens = self.encode_text(after)
+        end = next((n for n, token in enumerate(tokens, 1) if token in self.stop_ids), 0)
+        return tokens[:end] or self.stop_ids[:1]
+
+    def _render(self, messages: Prompt, *, ask: bool) -> str:
+        assert self._template is not None
+        try:
+            return self._template.render(
+                messages=messages, add_generation_prompt=ask, tools=None, **self._special
+            )
+        except (jinja2.TemplateError, TypeError) as error:
+            raise UsageError(f"the model's chat template refuses the prompt: {error}") from error
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return str(self._codec.decode(list(tokens), skip_special_tokens=False))
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> tuple[int, ...]:
         options = {"add_special_tokens": add_special_tokens, **self._encode_options}

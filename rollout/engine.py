@@ -69,6 +69,7 @@ class Engine:
         self._load = jax.jit(self._unstack, out_shardings=placed)
         self._new_state = jax.jit(self._empty_state, out_shardings=state)
         self._new_prompt_cache = jax.jit(self._empty_prompt_cache, out_shardings=prompt_cache)
+        self._embed = jax.jit(decoder.embed, out_shardings=whole)
         self._extend = jax.jit(
             self._prefill_chunk, out_shardings=(prompt_cache, whole), donate_argnums=1
         )
@@ -104,18 +105,22 @@ class Engine:
         padded_tokens: Any,
         true_length: int,
         sampler: Settings,
+        embeddings: np.ndarray | None = None,
     ) -> tuple[Prefix, ResultTokens]:
         """Computes a prompt, in chunks of one size, and starts `sampler`'s replies to it.
 
-        The tokens follow those of `existing_prefix`, whose cache is consumed.
+        The tokens follow those of `existing_prefix`, whose cache is consumed. The rows of
+        `embeddings` take the places, in order, of the tokens that are -1.
         """
         cache, common = existing_prefix or (self._new_prompt_cache(), ())
         chunk, length = self.sizes.prefill_chunk, np.int32(len(common) + true_length)
         tokens = np.zeros(round_up(true_length, chunk), np.int32)
         tokens[:true_length] = padded_tokens[:true_length]
         for start in range(0, true_length, chunk):
-            piece, place = tokens[start : start + chunk], np.int32(len(common) + start)
-            cache, logits = self._extend(params, cache, piece, place, length)
+            inputs = self._embed(params, *_chunk(tokens, embeddings, slice(start, start + chunk)))
+            cache, logits = self._extend(
+                params, cache, inputs, np.int32(len(common) + start), length
+            )
         heads, first = self._start(logits, length, sampler)
         return Prefix(cache, logits, length, heads), first
 
@@ -171,22 +176,21 @@ class Engine:
         return jax.tree.map(place, jax.eval_shape(build))
 
     def _forward(
-        self, params: Params, cache: list[KV], tokens: jax.Array, positions: jax.Array
+        self, params: Params, cache: list[KV], embeddings: jax.Array, positions: jax.Array
     ) -> tuple[jax.Array, list[KV]]:
-        embeddings = self.decoder.embed(params, tokens)
         return self.decoder.apply(params, embeddings, positions, attention.cached(positions), cache)
 
     def _prefill_chunk(
         self,
         params: Params,
         cache: list[KV],
-        tokens: jax.Array,
+        embeddings: jax.Array,
         start: jax.Array,
         length: jax.Array,
     ) -> tuple[list[KV], jax.Array]:
-        positions = start + jnp.arange(len(tokens))
-        hidden, cache = self._forward(params, cache, tokens[None], positions[None])
-        last = jnp.minimum(length - start, len(tokens)) - 1
+        positions = start + jnp.arange(embeddings.shape[1])
+        hidden, cache = self._forward(params, cache, embeddings, positions[None])
+        last = jnp.minimum(length - start, len(positions)) - 1
         return cache, head.logits(self.decoder, params, hidden[:, last])
 
     def _first_tokens(
@@ -218,9 +222,8 @@ class Engine:
 
     def _decode_token(self, params: Params, state: DecodeState) -> tuple[DecodeState, jax.Array]:
         was = state.heads
-        hidden, cache = self._forward(
-            params, state.cache, was.tokens[:, None], was.positions[:, None]
-        )
+        embeddings = self.decoder.embed(params, was.tokens[:, None])
+        hidden, cache = self._forward(params, state.cache, embeddings, was.positions[:, None])
         tokens, logp = draw(
             head.logits(self.decoder, params, hidden[:, 0]), was.settings, was.counts
         )
@@ -251,3 +254,12 @@ class Engine:
         _, state, tokens, logp = jax.lax.while_loop(unfinished, advance, start)
         valid = jnp.arange(shape[1]) < (state.heads.counts - before.counts)[:, None]
         return state, ResultTokens.of(tokens, valid, state.heads.counts, logp)
+
+
+def _chunk(tokens: np.ndarray, embeddings: np.ndarray | None, span: slice) -> tuple[Any, Any]:
+    """The arguments of `Decoder.embed` for a span of a prompt, in shapes that never vary."""
+    piece = tokens[None, span]
+    if embeddings is None:
+        return piece, None
+    given = np.asarray(embeddings, np.float32)[np.cumsum(tokens < 0)[span] - 1]
+    return np.where(piece < 0, -1 - np.arange(piece.size, dtype=np.int32), piece), given[None]

@@ -1,14 +1,15 @@
 """Continuous batching: the host side of sampling, stepped by its caller."""
 
-import operator
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+import numpy as np
+
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.protocols import Params
-from jaxrl4llm.base.records import Completion, Finish, Request, RequestId
+from jaxrl4llm.base.records import EMBEDDED, Completion, Finish, Request, RequestId
 from jaxrl4llm.models.model import Model
 from jaxrl4llm.rollout.engine import Engine, ExistingPrefix, Prefix
 from jaxrl4llm.rollout.results import ResultTokens, SlotData
@@ -78,7 +79,7 @@ class Sampler:
         self._version = 0
         self._waiting: deque[_Reply] = deque()
         self._running: dict[int, _Reply] = {}
-        self._prefilled: tuple[tuple[int, ...], Prefix] | None = None
+        self._prefilled: tuple[Request, Prefix] | None = None
 
     @property
     def busy(self) -> bool:
@@ -142,6 +143,12 @@ class Sampler:
             f"{request.sampling.max_new_tokens}, but this sampler holds prompts of 1 to "
             f"{sizes.prompt_length} tokens and {sizes.total_length} in all; build a larger one.",
         )
+        width = self.engine.decoder.config.width
+        require(
+            request.embeddings is None or np.shape(request.embeddings)[1:] == (width,),
+            f"request {request.id} has embeddings of shape {np.shape(request.embeddings)}; this "
+            f"model takes [E, {width}].",
+        )
         return _Reply(request, all_stop_ids(request.sampling, self._stop_ids))
 
     def _admit(self) -> list[tuple[dict[int, int], ResultTokens]]:
@@ -160,20 +167,21 @@ class Sampler:
 
     def _next_siblings(self, most: int) -> list[_Reply]:
         siblings = [self._waiting.popleft()]
-        prompt = siblings[0].request.prompt
-        while len(siblings) < most and self._waiting and self._waiting[0].request.prompt == prompt:
+        first = siblings[0].request
+        while len(siblings) < most and self._waiting and _same(self._waiting[0].request, first):
             siblings.append(self._waiting.popleft())
         return siblings
 
     def _start(self, requests: list[Request]) -> tuple[Prefix, ResultTokens]:
-        prompt = requests[0].prompt
+        request, prompt = requests[0], requests[0].prompt
         settings = settings_for(requests, self._stop_ids, self.engine.sizes.fanout)
         existing, rest = None, prompt
         if self._prefilled:
             earlier, prefix = self._prefilled
-            if earlier == prompt:
+            if _same(earlier, request):
                 return self.engine.branch(prefix, settings)
-            if common := _common_length(earlier, prompt[:-1]):  # The last token gives the logits.
+            # The last token is always computed, since it gives the logits.
+            if common := _common_length(earlier.prompt, prompt[:-1]):
                 existing, rest = ExistingPrefix(prefix.cache, prompt[:common]), prompt[common:]
         self._prefilled = None
         prefix, first = self.engine.prefill(
@@ -182,10 +190,16 @@ class Sampler:
             padded_tokens=rest,
             true_length=len(rest),
             sampler=settings,
+            embeddings=request.embeddings,
         )
-        self._prefilled = prompt, prefix
+        self._prefilled = request, prefix
         return prefix, first
 
 
 def _common_length(one: tuple[int, ...], other: tuple[int, ...]) -> int:
-    return sum(1 for _ in takewhile(bool, map(operator.eq, one, other)))
+    pairs = zip(one, other, strict=False)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1] != EMBEDDED, pairs))
+
+
+def _same(one: Request, other: Request) -> bool:
+    return one.prompt == other.prompt and np.array_equal(one.embeddings, other.embeddings)

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-import jax
-
 from jaxrl4llm.base.errors import require_at_least
 from jaxrl4llm.base.sizes import ceil_div, round_up
-from jaxrl4llm.models.decoder import Decoder
+from jaxrl4llm.models.decoder import Decoder, parameter_count
 from jaxrl4llm.sharding.mesh import device_memory, on_cpu, row_shards
 
 # The shares of a device that the sampler's cache and weights may take; the learner needs the rest.
@@ -48,7 +46,7 @@ def choose_sizes(
     mesh, cpu = decoder.mesh, on_cpu(decoder.mesh)
     total_length = round_up(prompt_length + max_new_tokens, 16 if cpu else 128)
     slots = rollout.slots or _even_waves(replies, _most_slots(decoder, total_length))
-    weights = sum(leaf.size for leaf in jax.tree.leaves(decoder.shapes())) * decoder.dtype.itemsize
+    weights = parameter_count(decoder.shapes()) * decoder.dtype.itemsize
     return EngineSizes(
         slots=round_up(slots, row_shards(mesh)),
         prompt_length=prompt_length,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxrl4llm.base.protocols import Params, Poll, Sampler, Scorer, TaskStream, no_poll
@@ -19,6 +19,8 @@ from jaxrl4llm.base.records import (
 )
 
 _POLL_SECONDS = 0.2
+# Seeds are below this, so adding a multiple of it gives randomness that training does not share.
+_SEEDS = 2**32
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Episodes:
     sampling: Sampling
     samples: int
     seed: int
+    edit: Callable[[Request], Request] = lambda request: request
 
     def run(self, tasks: Mapping[int, Task], poll: Poll = no_poll) -> list[Group]:
         """A group for each task, keyed by its draw. If `poll` raises, the sampler is left idle."""
@@ -39,7 +42,7 @@ class Episodes:
             for draw, task in tasks.items():
                 for sample in range(self.samples):
                     request = Request((draw, sample, 0), task.prompt, self.sampling, self.seed)
-                    self.sampler.submit(request)
+                    self.sampler.submit(self.edit(request))
                     pending.add(request.id)
             scoring = self._collect(tasks, pending, poll)
         finally:
@@ -80,24 +83,63 @@ def _group(
     return Group(task, tuple(Trajectory((Turn(*turn),)) for turn in turns))
 
 
+@dataclass
 class OnPolicySource:
-    """Each step samples the stream's next `prompts` tasks from the newest weights."""
+    """Each step samples the stream's next `prompts` tasks from the newest weights.
 
-    def __init__(self, episodes: Episodes, stream: TaskStream, prompts: int) -> None:
-        self._episodes, self._stream, self._prompts = episodes, stream, prompts
-        self._drawn = 0
+    Attributes:
+        episodes: How training samples.
+        stream: The tasks.
+        prompts: The groups in a step.
+        evaluation: How `evaluation_tasks` are sampled.
+        evaluation_tasks: The held-out ones.
+        edit: Changes each of training's requests, given the steps that have been done.
+        keep: Chooses the groups to train on.
+        refills: How many more rounds a step may sample, while it has too few of those.
+    """
+
+    episodes: Episodes
+    stream: TaskStream
+    prompts: int
+    evaluation: Episodes
+    evaluation_tasks: Sequence[Task]
+    edit: Callable[[Request, int], Request]
+    keep: Callable[[Group], bool]
+    refills: int
+    _drawn: int = 0
+    _version: int = 0
 
     def take(self, poll: Poll = no_poll) -> list[Group]:
-        draws = range(self._drawn, self._drawn + self._prompts)
-        groups = self._episodes.run({draw: self._stream(draw) for draw in draws}, poll)
-        self._drawn = draws.stop
+        episodes = replace(self.episodes, edit=lambda request: self.edit(request, self._version))
+        groups: list[Group] = []
+        missing = self.prompts
+        for _ in range(1 + self.refills):
+            for group in episodes.run(self._tasks(self._drawn + len(groups)), poll):
+                groups.append(replace(group, kept=missing > 0 and bool(self.keep(group))))
+                missing -= groups[-1].kept
+            if not missing:
+                break
+        self._drawn += len(groups)
         return groups
 
+    def held_out(self, poll: Poll = no_poll) -> list[Group]:
+        """Uses the same randomness at every step, so that differences come from the weights."""
+        episodes = replace(self.evaluation, seed=_SEEDS + self.evaluation.seed)
+        return episodes.run(dict(enumerate(self.evaluation_tasks)), poll)
+
+    def spare(self, step: int, poll: Poll = no_poll) -> list[Group]:
+        episodes = replace(self.episodes, seed=2 * _SEEDS + self.episodes.seed)
+        return episodes.run(self._tasks(step * self.prompts), poll)
+
     def publish(self, params: Params, version: int) -> None:
-        self._episodes.sampler.set_params(params, version)
+        self._version = version
+        self.episodes.sampler.set_params(params, version)
 
     def state(self) -> dict[str, Any]:
         return {"drawn": self._drawn}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._drawn = state["drawn"]
+
+    def _tasks(self, first: int) -> dict[int, Task]:
+        return {draw: self.stream(draw) for draw in range(first, first + self.prompts)}

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -16,17 +17,29 @@ from jaxrl4llm import (
     Sampling,
     Updates,
 )
-from jaxrl4llm.algorithms import Algorithm, group_normalized, ppo_clip, token_mean
+from jaxrl4llm.algorithms import Algorithm, normalized, ppo_clip, token_mean
+from jaxrl4llm.models.decoder import unstack
+from tests import tiny
 
 ROOT = Path(__file__).parent.parent
 ONE_DEVICE = "data=1"
-GRPO = Algorithm([group_normalized], token_mean, [ppo_clip])
+# Rows of one length, so that each step compiles once.
+SHORT_ROWS = "Updates.row_length = 64"
+GRPO = Algorithm([normalized], token_mean, [ppo_clip])
 
 
 def write_data(path, numbers):
     rows = [{"prompt": f"{n} + {'1' * (n % 4 + 1)}?", "answer": str(n)} for n in numbers]
+    return write_rows(path, rows)
+
+
+def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def as_arguments(flags):
@@ -58,6 +71,39 @@ def random_groups(seed=0, sizes=(4, 3, 5, 4), prompt_lengths=(1, 9, 24, 17)):
         replies = [reply(prompt, tokens(random.integers(1, 41)), temperature) for _ in range(size)]
         groups.append(Group.of(replies, random.normal(size=size).tolist()))
     return groups
+
+
+def unpacked_hidden(decoder, params, batch, watch=lambda weights: None):
+    """One whole sequence a row and ordinary causal attention, whose weights `watch` is shown."""
+    rows = [
+        np.r_[p[:n], t]
+        for p, n, t in zip(batch.prompts, batch.prompt_lengths, batch.tokens, strict=True)
+    ]
+    width = batch.prompts.shape[1] + batch.tokens.shape[1]
+    tokens = np.array([np.pad(row, (0, width - len(row))) for row in rows])
+    inputs = params["embedding"][tokens]
+    if (marks := np.nonzero(tokens < 0))[0].size:
+        inputs = inputs.at[marks].set(
+            batch.embeddings[marks[0], np.cumsum(tokens < 0, 1)[marks] - 1]
+        )
+
+    def attend(q, k, v, cache):
+        scores = jnp.einsum("bthgd,bshd->bhgts", q, k) / np.sqrt(q.shape[-1])
+        weights = jax.nn.softmax(jnp.where(np.tri(width, dtype=bool), scores, -np.inf))
+        watch(weights.reshape(len(q), -1, width, width))
+        return jnp.einsum("bhgts,bshd->bthgd", weights, v), cache
+
+    positions = np.broadcast_to(np.arange(width), tokens.shape)
+    hidden, _ = decoder.apply(unstack(params, np.float32), inputs, positions, attend)
+    places = batch.prompt_lengths[:, None] - 1 + np.arange(batch.tokens.shape[1])
+    return hidden[np.arange(len(tokens))[:, None], places]
+
+
+def unpacked_logp(decoder, params, batch):
+    """From whole logits."""
+    logits = unpacked_hidden(decoder, params, batch) @ params["embedding"][: tiny.TOKEN_COUNT].T
+    logp = jax.nn.log_softmax(logits / batch.temperatures[:, None, None])
+    return jnp.take_along_axis(logp, batch.tokens[..., None], axis=-1)[..., 0]
 
 
 def assert_trees_close(got, want, atol=2e-6):

@@ -22,7 +22,10 @@ def cli(capsys):
 def test_recipes_lists_names_first(cli):
     status, out, _ = cli("recipes")
     assert status == 0
-    assert {line.split()[0] for line in out.splitlines()} == {"grpo", "lite_ppo", "quickstart"}
+    names = """quickstart grpo dr_grpo dapo rloo reinforce_pp lite_ppo gspo cispo tis topr raft ppo
+        decoupled_ppo asyppo attention_local attention_global attention_coupled palette sft dpo ipo
+        simpo"""
+    assert {line.split()[0] for line in out.splitlines()} == set(names.split())
 
 
 def test_train_prints_results_and_progress_apart(cli, flags, tmp_path, monkeypatch):

@@ -1,3 +1,5 @@
+import sys
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -19,26 +21,18 @@ def first_change(run):
 def test_every_recipe_builds_and_its_record_repeats_it(name, tmp_path):
     run, recorded = build_run([name], {})
     needs = find_needs(run.algorithm)
-    assert needs.skips_ties and not needs.reference
+    assert needs.skips_ties == (name not in ("asyppo", "dpo", "ipo", "sft", "simpo"))
+    assert needs.reference == (name in ("dpo", "ipo"))
     assert summary(shipped()[name]).endswith(".")
     (tmp_path / "config.gin").write_text(recorded.text)
     assert build_run([str(tmp_path / "config.gin")], {})[1].text == recorded.text
-
-
-def test_recipes_choose_their_papers_stages():
-    for name, credit, weights in [
-        ("grpo", algorithms.group_normalized, algorithms.seq_mean_token_mean),
-        ("lite_ppo", algorithms.batch_normalized, algorithms.token_mean),
-    ]:
-        algorithm = build_run([name], {})[0].algorithm
-        assert (algorithm.credit[0].func, algorithm.weights.func) == (credit, weights)
 
 
 def test_layers_then_flags_then_bindings():
     flags = {"steps": np.int64(7), "seed": 1}
     run, recorded = build_run(["quickstart", "grpo"], flags, ["Run.seed=2"])
     assert (run.steps, run.seed, run.samples) == (7, 2, 8)
-    assert run.algorithm.credit[0].func is algorithms.group_normalized
+    assert [stage.func for stage in run.algorithm.credit] == [algorithms.normalized]
     assert first_change(run) == pytest.approx(-2.2e-5, rel=1e-4)
     assert "Run.steps = 7\n" in recorded.text and "ppo_clip.clip_high = 0.2\n" in recorded.text
 
@@ -92,7 +86,12 @@ def test_a_users_recipe_imports_and_includes_what_lies_beside_it(tmp_path):
     (tmp_path / "mine.gin").write_bytes(text.encode("utf-8-sig"))
     run, recorded = build_run([str(tmp_path / "mine.gin")], {})
     assert run.algorithm.terms[0].keywords == {"by": 3}
-    assert "import my_paper\n" in recorded.text
+    (elsewhere := tmp_path / "run" / "config.gin").parent.mkdir()
+    elsewhere.write_text(recorded.text)
+    sys.path.remove(str(tmp_path))
+    del sys.modules["my_paper"]
+    assert build_run([str(elsewhere)], {})[1].text == recorded.text
+    assert "import my_paper" in build_run(["grpo"], {}, ["Algorithm.terms = [@scaled()]"])[1].text
     assert build_run([str(tmp_path / "mine.gin"), "grpo"], {})[0].algorithm.terms[0].keywords == {}
 
 
@@ -125,7 +124,7 @@ def test_a_notebook_may_register_a_name_again():
         ("learning_rat = 0.1", "unused setting 'learning_rat'. Did you mean 'learning_rate'"),
         ("learning_rate = -1", "the learning rate is -1"),
         ("evall/Sampling.temperature = 0.5", "unused setting 'evall/Sampling.temperature'"),
-        ("batch_normalized.eps = 0.1", "Nothing in this run reads it"),
+        ("gae.lam = 0.1", "Nothing in this run reads it"),
         ("Run.steps = %step", "unknown macro '%step'"),
         ("Algorithm.weights = @token_mean", r"write @token_mean\(\)"),
         ("Algorithm.weights = @tokn_mean()", "Did you mean 'token_mean'"),

@@ -1,5 +1,6 @@
 """Runs the documents' examples, with a tiny model in place of the real one."""
 
+import inspect
 import re
 import shlex
 
@@ -7,9 +8,11 @@ import jax
 import pytest
 
 import jaxrl4llm
+from jaxrl4llm.algorithms import STAGES
 from jaxrl4llm.cli.arguments import parse
 from jaxrl4llm.config.build import build_run
-from tests.support import ONE_DEVICE, ROOT
+from jaxrl4llm.config.recipes import shipped
+from tests.support import ONE_DEVICE, ROOT, SHORT_ROWS
 
 DOCUMENTS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,11 +27,13 @@ def test_examples_run_and_links_lead_somewhere(document, model_folder, tmp_path,
     monkeypatch.chdir(tmp_path)
     one_device = jax.devices()[:1]
     monkeypatch.setattr(jax, "devices", lambda: one_device)
+    monkeypatch.syspath_prepend(tmp_path)
+    session = {}
     for block in blocks(document, "python"):
         code = block.replace(REAL_MODEL, str(model_folder))
         if file := re.match(r"# (\w+\.py)\n", code):
             (tmp_path / file[1]).write_text(code)
-        exec(compile(code, str(document), "exec"), {})
+        exec(compile(code, str(document), "exec"), session)
     for block in blocks(document, "gin"):
         (tmp_path / "example.gin").write_text(block)
         run, _ = build_run(["grpo", "example.gin"], {})
@@ -38,13 +43,36 @@ def test_examples_run_and_links_lead_somewhere(document, model_folder, tmp_path,
     for line in "".join(blocks(document, "sh")).replace("\\\n", " ").splitlines():
         if line.startswith("jaxrl4llm "):
             _, arguments = parse(shlex.split(line, comments=True)[1:])
-            build_run(["grpo"], {}, arguments.get("bindings", []))
+            recipes = [name for name in arguments.get("recipes", []) if name in shipped()]
+            build_run(recipes or ["grpo"], {}, arguments.get("bindings", []))
     for link in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", document.read_text()):
         assert (document.parent / link).exists()
 
 
-def test_the_settings_page_lists_every_setting_with_its_default():
-    page, (_, recorded) = (ROOT / "docs/settings.md").read_text(), build_run(["grpo"], {})
-    listed = dict(re.findall(r"^\| `([\w.]+)` \| `([^`]*)` \|", page, re.MULTILINE))
-    plain = {k: v for k, v in recorded.values.items() if "@" not in v and "adamw." not in k}
+def test_the_pages_list_every_recipe_stage_and_setting_with_its_default():
+    pages = "".join((ROOT / "docs" / name).read_text() for name in ("settings.md", "methods.md"))
+    assert all(f"`{name}`" in pages for name in shipped().keys() - {"quickstart"})
+    for stage in STAGES:
+        settings = [
+            p for p in inspect.signature(stage).parameters.values() if p.kind is p.KEYWORD_ONLY
+        ]
+        assert (
+            f"`{stage.__name__}({', '.join(f'{p.name}={p.default!r}' for p in settings)})`" in pages
+        )
+    listed = dict(re.findall(r"^\| `([\w.]+)` \| `([^`]*)` \|", pages, re.MULTILINE))
+    values = build_run(["ppo", "palette"], {})[1].values
+    plain = {k: v for k, v in values.items() if "@" not in v and (k[0].isupper() or "." not in k)}
     assert {name: listed.get(name) for name in plain} == plain
+
+
+def test_a_method_in_a_users_own_file_learns(flags, tmp_path):
+    page = ROOT / "docs/extending.md"
+    (tmp_path / "my_method.py").write_text(blocks(page, "python")[0])
+    (tmp_path / "my_method.gin").write_text(blocks(page, "gin")[0])
+    changes = {"steps": 40, "eval_every": 40, "save_every": 0, "out": tmp_path / "run"}
+    run = jaxrl4llm.train(tmp_path / "my_method.gin", **flags | changes, bindings=SHORT_ROWS)
+    assert run.evaluations[0]["reward"] < 0.3 and run.evaluations[1]["reward"] > 0.7
+    baseline = 0
+    for step in run.metrics:
+        assert step["baseline"] == pytest.approx(baseline, abs=1e-6)
+        baseline = 0.75 * baseline + 0.25 * step["reward"]

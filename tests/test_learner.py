@@ -8,50 +8,30 @@ import optax
 import pytest
 
 import jaxrl4llm
-from jaxrl4llm import Group, UsageError, collate, losses
+from jaxrl4llm import BatchShape, Group, UsageError, collate, losses
 from jaxrl4llm.algorithms import (
     Algorithm,
-    batch_normalized,
     entropy_bonus,
-    keep_extremes,
     kl_penalty,
-    overlong_penalty,
+    normalized,
     ppo_clip,
     seq_mean_token_mean,
 )
 from jaxrl4llm.learner.packing import Layout, pack
-from tests import tiny
 from tests.support import (
     GRPO,
     ONE_DEVICE,
     assert_trees_close,
     assert_trees_identical,
+    compilations,
     learner,
     random_groups,
-    reply,
+    unpacked_logp,
 )
 
+SHAPE = BatchShape(prompt_length=24)
 GROUPS = random_groups()
-BATCH = collate(GROUPS, prompt_length=24)
-
-
-def unpacked_logp(decoder, params, batch):
-    """One whole sequence a row, ordinary causal attention and whole logits."""
-    rows = [
-        np.r_[p[:n], t]
-        for p, n, t in zip(batch.prompts, batch.prompt_lengths, batch.tokens, strict=True)
-    ]
-    tokens = np.array([np.pad(row, (0, 64 - len(row))) for row in rows])
-
-    def attend(q, k, v, cache):
-        heads = q.reshape(*q.shape[:2], -1, q.shape[-1])
-        return jax.nn.dot_product_attention(heads, k, v, is_causal=True), cache
-
-    positions = np.broadcast_to(np.arange(64), tokens.shape)
-    hidden, _ = decoder.apply(params, decoder.embed(params, tokens), positions, attend)
-    logits = hidden @ params["embedding"][: tiny.TOKEN_COUNT].T / batch.temperatures[:, None, None]
-    places = batch.prompt_lengths[:, None] - 1 + np.arange(batch.tokens.shape[1])
-    return jax.nn.log_softmax(logits)[np.arange(len(tokens))[:, None], places, batch.tokens]
+BATCH = collate(GROUPS, SHAPE)
 
 
 def plain_loss(decoder, params, old_params, agg="token_mean", batch=BATCH):
@@ -91,6 +71,20 @@ def test_many_micro_batches_equal_one(policy, one_micro_batch):
         layout = learner(policy.model, row_length=row_length)._layout(BATCH)
         assert len(pack(BATCH, BATCH.valid, layout)) in counts
     assert_trees_close(step(policy, row_length=64, remat=True), one_micro_batch)
+
+
+def test_rows_of_several_lengths_equal_one_and_all_compile_at_once(
+    policy, one_micro_batch, monkeypatch
+):
+    monkeypatch.setattr("jaxrl4llm.learner.settings._TINY", 0)
+    trainer = learner(policy.model, row_length=192)
+    assert trainer._layout(BATCH).lengths == (64, 128, 192)
+    state, metrics = trainer.update(trainer.init(policy.params), BATCH)
+    assert_trees_close((state.params, metrics), one_micro_batch)
+    with compilations() as names:
+        for rows in (2, 4, 7):
+            state, _ = trainer.update(state, BATCH.keep(np.arange(16) < rows))
+    assert not names
 
 
 @pytest.mark.parametrize("mesh", ["data=2,fsdp=2,tensor=2", None, "data=2,tensor=4"])
@@ -139,24 +133,11 @@ def replies_of(group):
 
 
 def test_an_unscored_sample_is_left_out_and_not_counted_as_zero(policy):
-    lite = replace(GRPO, credit=[batch_normalized])
+    lite = replace(GRPO, credit=[partial(normalized, std="batch")])
     replies, rewards = replies_of(GROUPS[0]), GROUPS[0].rewards
     padded = [Group.of([*replies, replies[0]], [*rewards, None]), *GROUPS[1:]]
-    got = step(policy, collate(padded, prompt_length=24), lite, row_length=64)
+    got = step(policy, collate(padded, SHAPE), lite, row_length=64)
     assert_trees_close(got, step(policy, BATCH, lite, row_length=64))
-
-
-def test_keep_extremes_keeps_each_groups_best_and_worst_scored_replies():
-    replies = replies_of(GROUPS[2])
-    rewards = [[3, None, 9, 1, 5], [0, 1, 0, 0, 0], [None, None, 2, None, None]]
-    kept = keep_extremes(collate([Group.of(replies, r) for r in rewards]), each_end=1).valid
-    assert np.flatnonzero(kept).tolist() == [2, 3, 5, 6, 12]
-
-
-def test_the_overlong_penalty_grows_evenly_over_the_buffer():
-    replies = [reply([1], [2] * length, budget=20) for length in (3, 16, 18, 20)]
-    shaped = overlong_penalty(collate([Group.of(replies, [1.0] * 4)]), buffer=0.2)
-    np.testing.assert_allclose(shaped.rewards, [1, 1, 0.5, 0], atol=1e-6)
 
 
 def test_a_batch_without_any_reward_changes_nothing(policy):
@@ -166,7 +147,7 @@ def test_a_batch_without_any_reward_changes_nothing(policy):
 
 
 def test_skipping_tied_groups_is_exact(policy):
-    batch = collate([Group.of(replies_of(GROUPS[0]), [0.3] * 4), *GROUPS[1:]], prompt_length=24)
+    batch = collate([Group.of(replies_of(GROUPS[0]), [0.3] * 4), *GROUPS[1:]], SHAPE)
     unmarked = replace(GRPO, terms=[lambda batch, outputs: ppo_clip(batch, outputs)])
     skipped, computed = (step(policy, batch, a, row_length=64) for a in (GRPO, unmarked))
     assert_trees_close(skipped[0], computed[0])

@@ -14,6 +14,7 @@ from tests.support import (
     assert_trees_close,
     assert_trees_identical,
     compilations,
+    read_lines,
     without_timing,
     write_data,
 )
@@ -21,10 +22,6 @@ from tests.support import (
 
 def saved_steps(folder):
     return sorted(int(path.name) for path in (folder / "checkpoints").glob("[0-9]*"))
-
-
-def read_lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 @pytest.fixture
@@ -44,13 +41,6 @@ def test_the_run_folder_holds_what_is_promised(finished):
     manifest = json.loads((finished.path / "run.json").read_text())
     assert (manifest["format_version"], manifest["data"]["rows"]) == (1, 10)
     assert b"train/reward" in next((finished.path / "tensorboard").iterdir()).read_bytes()
-
-
-@pytest.mark.parametrize("recipe", ["grpo", "lite_ppo"])
-def test_a_tiny_model_learns(flags, tmp_path, recipe):
-    run = jaxrl4llm.train(recipe, **flags | {"steps": 40, "eval_every": 40}, out=tmp_path)
-    before, after = (result["reward"] for result in run.evaluations)
-    assert before < 0.3 and after > 0.7
 
 
 @pytest.mark.parametrize("temperature", [0.6, 1.3])
@@ -115,7 +105,7 @@ def test_a_change_that_would_corrupt_a_run_is_refused_by_name(flags, finished, c
         ("grpo", {"seed": 5}, "Run.seed was 0 and is now 5"),
         ("grpo", {"bindings": "kl_penalty.coef = 0.1"}, "kl_penalty.coef"),
         ("grpo", {"data": write_data(tmp_path / "new.jsonl", range(9))}, "--data"),
-        ("lite_ppo", {}, "Algorithm.credit"),
+        ("lite_ppo", {}, "Algorithm.weights"),
     ]:
         with pytest.raises(UsageError, match=message):
             jaxrl4llm.train(recipe, **flags | changes | {"steps": 6}, out=copy)

@@ -3,42 +3,88 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxrl4llm.algorithms.algorithm import Algorithm, Outputs, scales_with_advantage
+from jaxrl4llm.algorithms.algorithm import Algorithm, Outputs, Probe
+from jaxrl4llm.algorithms.attention import attention_credit, attention_scores
 from jaxrl4llm.algorithms.credit import (
-    batch_normalized,
-    group_normalized,
-    keep_extremes,
-    overlong_penalty,
+    correct_mismatch,
+    leave_one_out,
+    normalized,
+    rewards_to_go,
+    whiten,
 )
-from jaxrl4llm.algorithms.terms import entropy_bonus, kl_penalty, ppo_clip
-from jaxrl4llm.algorithms.weights import seq_mean_token_mean, seq_mean_token_sum, token_mean
-
-__all__ = [
-    "Algorithm",
-    "Outputs",
-    "batch_normalized",
-    "entropy_bonus",
-    "group_normalized",
-    "keep_extremes",
-    "kl_penalty",
-    "overlong_penalty",
-    "ppo_clip",
-    "scales_with_advantage",
-    "seq_mean_token_mean",
-    "seq_mean_token_sum",
-    "token_mean",
-]
-
-# The stages that a recipe can name.
-STAGES: tuple[Callable[..., Any], ...] = (
-    batch_normalized,
-    entropy_bonus,
-    group_normalized,
+from jaxrl4llm.algorithms.critics import Critics, gae, mask_by_agreement
+from jaxrl4llm.algorithms.marks import scales_with_advantage, stateful, uses_policy, whole_groups
+from jaxrl4llm.algorithms.preferences import dpo, ipo, simpo
+from jaxrl4llm.algorithms.selection import (
+    drop_truncated,
+    keep_best,
     keep_extremes,
+    pair_up,
+    rewards_differ,
+)
+from jaxrl4llm.algorithms.shaping import kl_in_reward, overlong_penalty, token_rewards
+from jaxrl4llm.algorithms.terms import (
+    cispo,
+    cross_entropy,
+    entropy_bonus,
+    gspo,
     kl_penalty,
-    overlong_penalty,
     ppo_clip,
+    tis,
+    topr,
+)
+from jaxrl4llm.algorithms.weights import (
+    budget_mean,
     seq_mean_token_mean,
     seq_mean_token_sum,
     token_mean,
+)
+
+__all__ = [
+    "Algorithm",
+    "Critics",
+    "Outputs",
+    "Probe",
+    "attention_credit",
+    "attention_scores",
+    "budget_mean",
+    "cispo",
+    "correct_mismatch",
+    "cross_entropy",
+    "dpo",
+    "drop_truncated",
+    "entropy_bonus",
+    "gae",
+    "gspo",
+    "ipo",
+    "keep_best",
+    "keep_extremes",
+    "kl_in_reward",
+    "kl_penalty",
+    "leave_one_out",
+    "mask_by_agreement",
+    "normalized",
+    "overlong_penalty",
+    "pair_up",
+    "ppo_clip",
+    "rewards_differ",
+    "rewards_to_go",
+    "scales_with_advantage",
+    "seq_mean_token_mean",
+    "seq_mean_token_sum",
+    "simpo",
+    "stateful",
+    "tis",
+    "token_mean",
+    "token_rewards",
+    "topr",
+    "uses_policy",
+    "whiten",
+    "whole_groups",
+]
+
+_NOT_STAGES = (scales_with_advantage, stateful, token_rewards, uses_policy, whole_groups)
+# The stages that a recipe can name.
+STAGES: tuple[Callable[..., Any], ...] = tuple(
+    found for name in __all__ if name.islower() and (found := globals()[name]) not in _NOT_STAGES
 )

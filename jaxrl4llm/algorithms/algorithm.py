@@ -1,18 +1,18 @@
 """The record that the learner runs, and how it composes its stages."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl4llm.base.batch import Batch
+from jaxrl4llm.algorithms.critics import Critics
+from jaxrl4llm.algorithms.marks import mark_of, name_of
+from jaxrl4llm.base.batch import Array, Batch
 from jaxrl4llm.base.errors import require
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-PerToken = dict[str, jax.Array]
+Logged = dict[str, jax.Array]
 
 
 class Outputs(NamedTuple):
@@ -22,65 +22,114 @@ class Outputs(NamedTuple):
     entropy: jax.Array
 
 
+class Probe(Protocol):
+    """The policy before this step's updates. Results are `[B, T]`; only valid rows cost time."""
+
+    def logp(self, batch: Batch) -> Array: ...
+
+    def attention(
+        self, batch: Batch, *, window: int, horizon: tuple[int, int], head_share: float, layers: int
+    ) -> tuple[Array, Array]:
+        """WAAD and FAI; see `attention_scores`."""
+
+
 @dataclass(frozen=True)
 class Algorithm:
     """The learner minimises `sum(weights(batch) * sum(terms))`.
 
-    A stage that reads `batch["old_logp"]` or `batch["ref_logp"]` gets it computed; no other
-    declaration is needed.
+    A stage that reads the column `old_logp`, `ref_logp` or `noise` gets it computed; no other
+    declaration is needed. `noise` is uniform in [0, 1), and follows from the seed and the step.
 
     Attributes:
-        credit: `Batch -> Batch` stages, run in order on a step's whole batch. They add columns,
-            such as `advantages`.
+        credit: `Batch -> Batch` stages, run in order on a step's whole batch. They shape rewards,
+            drop rows and add columns, such as `advantages`.
         weights: `Batch -> [B, T]`, run on each minibatch. The weights hold all the averaging, so
             micro-batches and shards combine by a plain sum.
         terms: `(Batch, Outputs) -> [B, T]` losses. A term sees some whole rows of the minibatch. It
-            may also return `(loss, {name: [B, T]})`, to have those means logged, or `None` if off.
+            may also return `(loss, {name: [B, T] or [B]})`, to have those means logged, or `None`
+            if it is off.
+        critics: Supply the `[B, K, T]` column `values`, and learn the column `returns`.
     """
 
-    credit: Sequence[Callable[[Batch], Batch]]
+    credit: Sequence[Callable[..., Any]]
     weights: Callable[[Batch], jax.Array]
     terms: Sequence[Callable[[Batch, Outputs], Any]]
+    critics: Critics | None = None
 
-    def assign_credit(self, batch: Batch) -> Batch:
-        for stage in self.credit:
-            batch = stage(batch)
-            require(isinstance(batch, Batch), f"credit stage {_name(stage)} must return a Batch.")
-        return batch
+    def initial_memory(self) -> list[Any]:
+        """Each credit stage's first state, or `None`."""
+        return [_as_arrays(mark_of(stage, "initial_state")) for stage in self.credit]
 
-    def losses(self, batch: Batch, outputs: Outputs) -> tuple[jax.Array, PerToken]:
-        """The summed terms and what they want logged, all per token."""
+    def assign_credit(
+        self,
+        batch: Batch,
+        memory: Sequence[Any],
+        policy: Probe,
+        compiled: Callable[[int], Callable[..., Any]] | None = None,
+    ) -> tuple[Batch, list[Any]]:
+        """Runs the credit stages. `compiled` gives the one to call in place of a pure stage."""
+        memory = list(memory)
+        for index, stage in enumerate(self.credit):
+            pure = compiled(index) if compiled else stage
+            if mark_of(stage, "uses_policy"):
+                batch = stage(batch, policy)
+            elif memory[index] is None:
+                batch = pure(batch)
+            else:
+                result = pure(batch, memory[index])
+                require(isinstance(result, tuple), f"{name_of(stage)} must return (batch, state).")
+                batch, memory[index] = result[0], _like(memory[index], result[1])
+            require(isinstance(batch, Batch), f"credit stage {name_of(stage)} must return a Batch.")
+        return batch, memory
+
+    def losses(self, batch: Batch, outputs: Outputs) -> tuple[jax.Array, Logged]:
+        """The summed terms per token, and what they want logged."""
         total = jnp.zeros_like(outputs.logp)
-        logged: PerToken = {}
+        logged: Logged = {}
         for term in self.terms:
             if (result := term(batch, outputs)) is None:
                 continue
             loss, extras = result if isinstance(result, tuple) else (result, {})
             require(
                 jnp.shape(loss) == total.shape,
-                f"term {_name(term)} returns shape {jnp.shape(loss)}; it must return a loss for "
+                f"term {name_of(term)} returns shape {jnp.shape(loss)}; it must return a loss for "
                 "each token, [B, T], and leave the averaging to Algorithm.weights.",
             )
+            for name, column in extras.items():
+                require(
+                    jnp.shape(column) in (total.shape, total.shape[:1]),
+                    f"term {name_of(term)} logs {name!r} with shape {jnp.shape(column)}; give a "
+                    "value for each token, [B, T], or for each row, [B].",
+                )
             total, logged = total + loss, logged | extras
         return total, logged
 
     def ignores_zero_advantage(self, batch: Batch, outputs: Outputs) -> bool:
         """Whether a row without advantage can be skipped with no change to the gradient."""
-        return all(
-            getattr(_unwrap(term), "scales_with_advantage", False) or term(batch, outputs) is None
+        return not self.compares_rows and all(
+            mark_of(term, "scales_with_advantage") or term(batch, outputs) is None
             for term in self.terms
         )
 
-
-def scales_with_advantage(term: Function) -> Function:
-    """Marks a term that is 0 wherever `advantages` is, so that tied groups cost no compute."""
-    vars(term)["scales_with_advantage"] = True
-    return term
+    @property
+    def compares_rows(self) -> bool:
+        return any(mark_of(term, "whole_groups") for term in self.terms)
 
 
-def _unwrap(stage: Callable[..., Any]) -> Callable[..., Any]:
-    return _unwrap(stage.func) if isinstance(stage, functools.partial) else stage
+def _as_arrays(state: Any) -> Any:
+    """With types that are not weak, like those that a checkpoint restores."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), state)
 
 
-def _name(stage: Callable[..., Any]) -> str:
-    return getattr(_unwrap(stage), "__name__", repr(stage))
+def _like(old: Any, new: Any) -> Any:
+    require(
+        jax.tree.map(jnp.shape, old) == jax.tree.map(jnp.shape, new),
+        "a stateful stage changed the shape of its state; give @stateful one of the final shape.",
+    )
+    for was, now in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True):
+        require(
+            jnp.result_type(was, now) == was.dtype,
+            f"a stateful stage's {was.dtype} state cannot hold a {jnp.result_type(now)}; give "
+            "@stateful one of the final type, such as 0.0 for 0.",
+        )
+    return jax.tree.map(lambda was, now: jnp.asarray(now, was.dtype), old, new)

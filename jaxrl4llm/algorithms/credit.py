@@ -1,39 +1,75 @@
-"""Stages that turn rewards into the `advantages` column."""
-
-from dataclasses import replace
+"""Stages that write or adjust the `advantages` column, without a critic."""
 
 import jax
-import jax.numpy as jnp
 
-from jaxrl4llm import advantages
+from jaxrl4llm import advantages, losses
+from jaxrl4llm.advantages.groups import Over
+from jaxrl4llm.algorithms.shaping import token_rewards
 from jaxrl4llm.base.batch import Batch
+from jaxrl4llm.base.errors import require, require_positive, require_shares
+from jaxrl4llm.losses.divergence import Level
 
 
-def group_normalized(batch: Batch, *, eps: float = 1e-6, ddof: int = 1) -> Batch:
-    """GRPO's advantage: centred and scaled within each group."""
-    per_row = advantages.grpo(batch.rewards, batch.group_ids, eps=eps, ddof=ddof, valid=batch.valid)
+def normalized(
+    batch: Batch,
+    *,
+    mean: Over | None = "group",
+    std: Over | None = "group",
+    eps: float = 1e-6,
+    ddof: int = 1,
+) -> Batch:
+    """`advantages.normalize`, on each of a reply's tokens. By default it is GRPO's."""
+    per_row = advantages.normalize(
+        batch.rewards, batch.group_ids, mean=mean, std=std, eps=eps, ddof=ddof, valid=batch.valid
+    )
     return _spread(batch, per_row)
 
 
-def batch_normalized(batch: Batch, *, eps: float = 1e-6, ddof: int = 1) -> Batch:
-    """Lite PPO's advantage: centred within each group and scaled over the batch."""
-    rewards, ids = batch.rewards, batch.group_ids
-    return _spread(batch, advantages.lite_ppo(rewards, ids, eps=eps, ddof=ddof, valid=batch.valid))
+def leave_one_out(batch: Batch) -> Batch:
+    """`advantages.rloo`, on each of a reply's tokens."""
+    return _spread(batch, advantages.rloo(batch.rewards, batch.group_ids, valid=batch.valid))
 
 
-def keep_extremes(batch: Batch, *, each_end: int = 2) -> Batch:
-    """Trains on only each group's best and worst replies (after PODS, arXiv:2504.13818)."""
-    rewards, order = batch.rewards, jnp.arange(len(batch.rewards))
-    peers = (batch.group_ids[:, None] == batch.group_ids) & batch.valid
-    below = (rewards < rewards[:, None]) | (rewards == rewards[:, None]) & (order < order[:, None])
-    rank = (peers & below).sum(axis=1)
-    return batch.keep((rank < each_end) | (rank >= peers.sum(axis=1) - each_end))
+def rewards_to_go(batch: Batch, *, gamma: float = 1.0) -> Batch:
+    """Each token's discounted return, with no baseline. With `whiten` it is REINFORCE++."""
+    require_shares("rewards_to_go", gamma=gamma)
+    rewards = token_rewards(batch)
+    returns = advantages.gae(rewards, 0 * rewards, batch.mask, gamma=gamma)[1]
+    return batch.with_columns(advantages=returns)
 
 
-def overlong_penalty(batch: Batch, *, buffer: float = 0.2, factor: float = 1.0) -> Batch:
-    """Lowers rewards evenly, by up to `factor`, over the budget's last `buffer` share (DAPO)."""
-    used = batch.mask.sum(axis=1) / batch.mask.shape[1]
-    return replace(batch, rewards=batch.rewards - factor * jnp.maximum(1 - (1 - used) / buffer, 0))
+def whiten(batch: Batch) -> Batch:
+    """Gives the advantages mean 0 and variance 1 over the batch's tokens."""
+    return batch.with_columns(advantages=advantages.whiten(batch["advantages"], batch.mask))
+
+
+def correct_mismatch(
+    batch: Batch,
+    *,
+    level: Level = "token",
+    cap: float | None = 2.0,
+    reject_below: float | None = None,
+    reject_above: float | None = None,
+) -> Batch:
+    """Scales advantages by `losses.mismatch_weights`, for a sampler that differs from the learner.
+
+    Rejected tokens stay in the averages' denominators, which holds the step size steady.
+    """
+    require_positive("correct_mismatch", cap=cap, reject_above=reject_above)
+    require(
+        (reject_below or 0) <= 1 <= (reject_above or 1),
+        "correct_mismatch would reject a ratio of 1; keep reject_below <= 1 <= reject_above.",
+    )
+    old_logp, behavior_logp = batch["old_logp"], batch.behavior_logp
+    band = {"reject_below": reject_below, "reject_above": reject_above}
+    weights = losses.mismatch_weights(
+        old_logp, behavior_logp, batch.mask, level=level, cap=cap, **band
+    )
+    return batch.with_columns(advantages=weights * batch["advantages"]).with_metrics(
+        mismatch_capped=batch.mean(cap is not None and weights >= cap),
+        mismatch_rejected=batch.mean(weights == 0),
+        logp_gap_max=(abs(old_logp - behavior_logp) * batch.mask).max(),
+    )
 
 
 def _spread(batch: Batch, per_row: jax.Array) -> Batch:

@@ -16,3 +16,8 @@ def seq_mean_token_mean(batch: Batch) -> jax.Array:
 
 def seq_mean_token_sum(batch: Batch) -> jax.Array:
     return aggregation_weights(batch.mask, agg="seq_mean_token_sum")
+
+
+def budget_mean(batch: Batch) -> jax.Array:
+    """Dr. GRPO's: as if every reply had used its whole budget, so that length brings no bias."""
+    return seq_mean_token_sum(batch) / batch.mask.shape[1]

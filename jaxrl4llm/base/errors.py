@@ -16,8 +16,10 @@ def unknown(kind: str, name: str, choices: Iterable[str], advice: str = "") -> U
     """An error for a name that is not among `choices`, suggesting the nearest one."""
     valid = sorted(choices)
     parts = [f"unknown {kind} {name!r}."]
-    if nearest := difflib.get_close_matches(name, valid, n=1, cutoff=0.5):
-        parts.append(f"Did you mean {nearest[0]!r}?")
+    if near := difflib.get_close_matches(name, valid, n=3, cutoff=0.5):
+        # Swapped letters are the likeliest typo.
+        nearest = max(near, key=lambda choice: sorted(choice) == sorted(name))
+        parts.append(f"Did you mean {nearest!r}?")
     if 0 < len(valid) <= 20:
         parts.append(f"Choices: {', '.join(valid)}.")
     return UsageError(" ".join([*parts, advice]).strip())
@@ -35,4 +37,18 @@ def require_at_least(minimum: float, owner: object, *names: str) -> None:
         require(
             value is None or minimum <= value < float("inf"),
             f"{type(owner).__name__}.{name} is {value}; set it to {minimum} or more.",
+        )
+
+
+def require_shares(owner: str, **settings: float) -> None:
+    for name, value in settings.items():
+        require(0 <= value <= 1, f"{owner}.{name} is {value}; set it from 0 to 1.")
+
+
+def require_positive(owner: str, *, or_zero: bool = False, **settings: float | None) -> None:
+    """`None` turns a setting off, and passes."""
+    for name, value in settings.items():
+        require(
+            value is None or value > 0 or (or_zero and value == 0),
+            f"{owner}.{name} is {value}; set it {'to 0 or more' if or_zero else 'above 0'}.",
         )

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 from jaxrl4llm.base.records import Completion, Group, Request, RequestId, Score, Task
 
 Params = dict[str, Any]
+# NumPy arrays by name.
+Arrays = Mapping[str, Any]
 
 # Called between pieces of long work with the share that is done. It may raise to abandon the work.
 Poll = Callable[[float], None]
@@ -57,6 +59,12 @@ class Source(Protocol):
 
     def take(self, poll: Poll) -> list[Group]:
         """One step's groups. If `poll` raises, the state is as it was before the call."""
+
+    def held_out(self, poll: Poll) -> list[Group]:
+        """The groups to evaluate on. It leaves the state alone."""
+
+    def spare(self, step: int, poll: Poll) -> list[Group]:
+        """Plain groups for a warm-up's `step`. It leaves the state alone."""
 
     def publish(self, params: Params, version: int) -> None: ...
 

@@ -2,14 +2,25 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+import numpy as np
 
 from jaxrl4llm.base.errors import require, require_at_least
 
 Prompt = str | Sequence[Mapping[str, Any]]
 Finish = Literal["stop", "length", "abort"]
 RequestId = tuple[int, ...]
+
+# Stands in a prompt where the model is given an embedding and not a token.
+EMBEDDED = -1
+# The policy version of tokens that came from a data set.
+GIVEN = -1
+
+
+def as_messages(prompt: Prompt) -> Sequence[Mapping[str, Any]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 @dataclass(frozen=True)
@@ -49,16 +60,29 @@ class Task:
 class Request:
     """One reply to draw. Its randomness follows from `seed` and `id` alone.
 
-    Runs use the id `(draw, sample, turn)`.
+    Runs use the id `(draw, sample, turn)`. The rows of the `[E, D]` array `embeddings` take the
+    places, in order, at which `prompt` holds -1.
     """
 
     id: RequestId
     prompt: tuple[int, ...]
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
+    embeddings: Any = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         require_at_least(0, self, "seed")
+        places, given = self.prompt.count(EMBEDDED), self.embeddings
+        require(
+            places == (0 if given is None else len(given)),
+            f"request {self.id} needs one embedding for each of its prompt's {places} marks of -1.",
+        )
+
+    def with_prefix(self, prefix: Any) -> "Request":
+        """The same request with `[P, D]` embeddings before its prompt."""
+        parts = [prefix] if self.embeddings is None else [prefix, self.embeddings]
+        embeddings = np.concatenate(parts, dtype=np.float32)
+        return replace(self, prompt=(EMBEDDED,) * len(prefix) + self.prompt, embeddings=embeddings)
 
 
 @dataclass(frozen=True)
@@ -74,6 +98,11 @@ class Completion:
     logp: tuple[float, ...]
     versions: tuple[int, ...]
     finish: Finish
+
+    @classmethod
+    def given(cls, request: Request, tokens: Sequence[int]) -> "Completion":
+        """A reply that no policy of ours drew, such as a demonstration."""
+        return cls(request, tuple(tokens), (0.0,) * len(tokens), (GIVEN,) * len(tokens), "stop")
 
 
 @dataclass(frozen=True)
@@ -106,10 +135,11 @@ class Trajectory:
 
 @dataclass(frozen=True)
 class Group:
-    """The episodes drawn for one task."""
+    """The episodes drawn for one task. One that is not `kept` is reported but not trained on."""
 
     task: Task
     trajectories: tuple[Trajectory, ...]
+    kept: bool = True
 
     @classmethod
     def of(cls, completions: Sequence[Completion], rewards: Sequence[float | None]) -> "Group":
@@ -123,6 +153,11 @@ class Group:
     def rewards(self) -> list[float]:
         """The rewards of the episodes that were scored."""
         return [t.reward for t in self.trajectories if t.reward is not None]
+
+    @property
+    def sampled(self) -> bool:
+        """Whether the policy drew its replies."""
+        return not any(GIVEN in turn.completion.versions for turn in self.turns)
 
     @property
     def turns(self) -> list[Turn]:

@@ -9,6 +9,8 @@ from typing import Any
 
 from jaxrl4llm.base.errors import UsageError, require, unknown
 from jaxrl4llm.base.files import read_json, write_json, write_text
+from jaxrl4llm.base.protocols import Arrays
+from jaxrl4llm.checkpoint.archive import Archive, write_archive
 from jaxrl4llm.checkpoint.logs import StepLog, to_lines
 
 FORMAT_VERSION = 1
@@ -20,8 +22,11 @@ class RunFolder:
         self.path = Path(path).expanduser().resolve()
         self.metrics = StepLog(self.path / "metrics.jsonl")
         self.evaluations = StepLog(self.path / "eval.jsonl")
+        self.warm_up = StepLog(self.path / "warm_up.jsonl")
         self.config = self.path / "config.gin"
         self.model = self.path / "model"
+        self.critic = self.path / "critic"
+        self.fitted = self.path / "fitted"
         self.checkpoints = self.path / "checkpoints"
         self.reference = self.path / "reference"
         self.tensorboard = self.path / "tensorboard"
@@ -81,10 +86,18 @@ class RunFolder:
         self._samples.mkdir(exist_ok=True)
         write_text(self._samples / f"{step:06d}.jsonl", to_lines(episodes))
 
+    def write_fitted(self, name: str, arrays: Arrays) -> None:
+        write_archive(self.fitted / f"{name}.npz", arrays)
+
+    def read_fitted(self, name: str) -> Arrays:
+        return Archive(self.fitted / f"{name}.npz")
+
     def rewind(self, step: int) -> None:
         """Forgets whatever happened after `step`."""
         self.metrics.rewind(step)
         self.evaluations.rewind(step)
+        if step < 0:
+            self.warm_up.path.unlink(missing_ok=True)
         for file in self._samples.glob("*.jsonl"):
             if file.stem.isdecimal() and int(file.stem) > step:
                 file.unlink()
@@ -94,11 +107,12 @@ class RunFolder:
         return sorted(int(d.name) for d in self.checkpoints.glob("*") if d.name.isdecimal())
 
     def best_step(self, among: Iterable[int]) -> int | None:
-        """The step with the highest held-out reward; the later one if they tie."""
+        """By held-out reward, or by loss where replies are given; the later one if they tie."""
         steps = set(among)
-        results = [r for r in self.evaluations.read() if r["reward"] is not None]
         ranked = [
-            (result["reward"], result["step"]) for result in results if result["step"] in steps
+            (result["reward"] if result.get("loss") is None else -result["loss"], result["step"])
+            for result in self.evaluations.read()
+            if result["step"] in steps and result.get("loss", result["reward"]) is not None
         ]
         return int(max(ranked)[1]) if ranked else None
 

@@ -67,8 +67,24 @@ def _sampling(parser: _Parser) -> None:
     parser.add("--json", action="store_true", dest="as_json", help="print one JSON object")
 
 
+def _steer(parser: _Parser) -> None:
+    help = "for a palette run: draw a prefix that resembles this data, or any with 'prior'"
+    parser.add("--steer", metavar="DATA", help=help)
+
+
 def _generate(parser: _Parser) -> None:
     parser.add("--prompt", required=True, help="the user's message")
+    _steer(parser)
+    _sampling(parser)
+
+
+def _attention(parser: _Parser) -> None:
+    parser.add("--prompt", required=True, help="the user's message")
+    parser.add("--reply", help="the text to draw; by default one is sampled")
+    strategies = ("local", "global", "coupled")
+    parser.add("--strategy", choices=strategies, help="how credit is given (default coupled)")
+    parser.add("--nearest", type=int, help="FAI counts tokens from this far ahead (default 10)")
+    parser.add("--out", metavar="FILE", help="also write the picture as a new HTML page")
     _sampling(parser)
 
 
@@ -76,6 +92,7 @@ def _eval(parser: _Parser) -> None:
     parser.add("--data", required=True, help=FLAGS["data"].help)
     parser.add_flags("reward", "samples")
     parser.add("--examples", type=int, help="use only this many rows, from the first on")
+    _steer(parser)
     _sampling(parser)
 
 
@@ -89,6 +106,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], Callable[[_Parser], None]]] = {
     "train": (commands.train, _train),
     "eval": (commands.evaluate, _eval),
     "generate": (commands.generate, _generate),
+    "attention": (commands.attention, _attention),
     "export": (commands.export, _export),
     "recipes": (commands.recipes, lambda parser: None),
 }

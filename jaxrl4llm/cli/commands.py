@@ -1,12 +1,15 @@
 """What each command does. The docstrings are the help; results go to standard output."""
 
 import json
+import os
 import shlex
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import jaxrl4llm
+from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.text import printable
 from jaxrl4llm.config.recipes import shipped, summary
 
@@ -14,13 +17,11 @@ from jaxrl4llm.config.recipes import shipped, summary
 def train(recipes: list[str], **flags: Any) -> None:
     """Train a model, or resume the run in --out."""
     run = jaxrl4llm.train(*recipes, **flags)
-    scored = [result for result in run.evaluations if result["reward"] is not None]
-    if len(scored) > 1:
-        first, last = scored[0], scored[-1]
-        print(
-            f"Held-out reward: {first['reward']:.3f} at step {first['step']}, "
-            f"{last['reward']:.3f} at step {last['step']}"
-        )
+    for name in ("reward", "loss"):
+        scored = [result for result in run.evaluations if result.get(name) is not None]
+        if len(scored) > 1:
+            ends = (f"{r[name]:.3f} at step {r['step']}" for r in (scored[0], scored[-1]))
+            print(f"Held-out {name}: {', '.join(ends)}")
     print(printable(f"Run folder: {run.path}"))
     hint = f"Try it: jaxrl4llm generate {shlex.quote(str(run.path))} --prompt '...'"
     print(printable(hint), file=sys.stderr)
@@ -58,6 +59,30 @@ def generate(
         return
     tokens = {"prompt_tokens": reply.request.prompt, "tokens": reply.tokens, "logp": reply.logp}
     print(json.dumps({**tokens, "text": text, "finish": reply.finish}))
+
+
+def attention(
+    model: str,
+    mesh: str | None = None,
+    dtype: str | None = None,
+    as_json: bool = False,
+    out: str | None = None,
+    **options: Any,
+) -> None:
+    """Draw a reply's tokens, coloured by WAAD, FAI and attention credit."""
+    from jaxrl4llm.cli import heat
+    from jaxrl4llm.loop.inspection import read_attention
+
+    require(not (out and os.path.lexists(out)), f"{out} already exists; choose a new --out.")
+    scores = read_attention(jaxrl4llm.load(model, mesh=mesh, dtype=dtype), **options)
+    if as_json:
+        print(json.dumps(scores))
+    else:
+        heat.show(scores)
+    if not any(scores["fai"]):
+        print("The reply is too short for FAI; lower --nearest to see some.", file=sys.stderr)
+    if out:
+        heat.write_page(scores, Path(out))
 
 
 def export(model: str, folder: str, dtype: str | None = None) -> None:

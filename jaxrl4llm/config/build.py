@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,25 @@ from gin import config_parser
 
 from jaxrl4llm.base.errors import UsageError, require, unknown
 from jaxrl4llm.config.flags import FLAGS
+from jaxrl4llm.config.imports import import_line
 from jaxrl4llm.config.reader import Binding, Reader, own_message
 from jaxrl4llm.config.recipes import DEFAULTS, find_recipe
-from jaxrl4llm.loop.settings import FROM_PYTHON, Recorded, Run
+from jaxrl4llm.config.registry import USERS_MODULES
+from jaxrl4llm.loop.settings import Recorded, Run
 
+# Begins the text that is recorded in place of rows or a function that were passed from Python.
+FROM_PYTHON = "'<from Python: "
 # Python objects go round gin, which would copy them and cannot write them down.
 _MAY_BE_OBJECTS = ("data", "eval_data", "reward")
 # Each setting that may hold a path, and what may follow the path.
-_PATHS = {"Run.model": "@", "Run.data": None, "Evaluation.data": None, "Run.reward": ":"}
+_PATHS = {
+    "Critics.model": "@",
+    "Evaluation.data": None,
+    "Palette.data": None,
+    "Run.data": None,
+    "Run.model": "@",
+    "Run.reward": ":",
+}
 
 
 def build_run(
@@ -65,10 +77,6 @@ def _read(recipes: Sequence[str], flags: Mapping[str, Any], bindings: Sequence[s
     for binding in bindings:
         reader.read(binding.strip(), f"-b {binding!r}")
     reader.check_macros()
-    require(
-        gin.get_bindings("jaxrl4llm.Algorithm", resolve_references=False),
-        "these recipes set no algorithm; put one first, as in `train grpo my.gin`.",
-    )
     _make_paths_absolute()
     return reader
 
@@ -151,10 +159,12 @@ def _record(name: str, reader: Reader, statements: list[Any], objects: dict[str,
     for flag, value in objects.items():
         described = getattr(value, "__name__", type(value).__name__)
         values[FLAGS[flag].binding] = f"{FROM_PYTHON}{described}>'"
-    imports = [f"import {module}" for module in dict.fromkeys(reader.imports)]
-    text, owner = ["# Every setting of this run.", *imports], None
+    names = re.findall(r"@(?:\w+/)*(\w+)\(", " ".join(values.values()))
+    modules = [*reader.imports, *filter(None, map(USERS_MODULES.get, names))]
+    imports = [import_line(module) for module in dict.fromkeys(modules)]
+    text, owner = ["# Every setting of this run.", *filter(None, imports)], None
     for key, value in values.items():
         if owner != (owner := key.rpartition(".")[0]):
             text.append("")
         text.append(f"{key} = {value}")
-    return Recorded(name, "\n".join(text) + "\n", values)
+    return Recorded(name, "\n".join(text) + "\n", values, bool(objects) or None in imports)

@@ -1,7 +1,5 @@
 """Feeds recipes to gin a statement at a time, so that each mistake is named where it stands."""
 
-import importlib
-import sys
 import tokenize
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +10,7 @@ from gin import config_parser
 
 from jaxrl4llm.base.errors import UsageError, require, unknown
 from jaxrl4llm.base.files import read_text
+from jaxrl4llm.config.imports import import_module
 from jaxrl4llm.config.recipes import find_recipe, is_shipped
 from jaxrl4llm.config.registry import known_names, own_name, settings_of
 
@@ -57,7 +56,7 @@ class Reader(gin.config.ParserDelegate):
             for statement in config_parser.ConfigParser(text, self):
                 line = f", line {statement.location.line_num}" if self._files else ""
                 place = source + line
-                self._obey(statement, place)
+                self._obey(statement, place, text)
                 place = source
         except (SyntaxError, tokenize.TokenError) as error:
             reason = getattr(error, "msg", None) or "it ends too early."
@@ -114,7 +113,7 @@ class Reader(gin.config.ParserDelegate):
     def _in_users_text(self) -> bool:
         return not (self._files and is_shipped(self._files[-1]))
 
-    def _obey(self, statement: Any, place: str) -> None:
+    def _obey(self, statement: Any, place: str, text: str) -> None:
         folder = self._files[-1].parent if self._files else None
         if isinstance(statement, config_parser.BindingStatement):
             self.bind(
@@ -123,7 +122,7 @@ class Reader(gin.config.ParserDelegate):
         elif isinstance(statement, config_parser.IncludeStatement):
             self.read_file(find_recipe(statement.filename, folder))
         elif isinstance(statement, config_parser.ImportStatement):
-            _import(statement.module, folder)
+            import_module(statement.module, folder, text)
             self.imports.append(statement.module)
 
 
@@ -147,16 +146,3 @@ def _suggestions(selector: str, setting: str) -> list[str]:
     names = [name for name in known_names() if "." not in name]
     moved = [f"{name}.{setting}" for name in names if setting in (settings_of(name) or ())]
     return moved or [f"{selector}.{name}" for name in settings_of(selector) or ()]
-
-
-def _import(module: str, folder: Path | None) -> None:
-    """Looks beside the recipe and in the working folder too."""
-    sys.path += [str(path) for path in (folder, Path.cwd()) if path and str(path) not in sys.path]
-    importlib.invalidate_caches()
-    try:
-        importlib.import_module(module)
-    except Exception as error:
-        raise UsageError(
-            f"importing {module} failed with {type(error).__name__}: {error}. It is looked for "
-            "beside the recipe, in the working folder and on PYTHONPATH."
-        ) from error

@@ -15,15 +15,20 @@ import gin
 import optax
 
 from jaxrl4llm import algorithms
-from jaxrl4llm.algorithms.algorithm import Function
+from jaxrl4llm.algorithms.marks import Function
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.records import Sampling
 from jaxrl4llm.config.types import check_type
 from jaxrl4llm.learner.settings import Updates
+from jaxrl4llm.loop.given import Demonstrations, Preferences
+from jaxrl4llm.loop.sampled import Sampled
 from jaxrl4llm.loop.settings import Evaluation, Run
+from jaxrl4llm.plugins.palette import Palette
 from jaxrl4llm.rollout.sizing import Rollout
 
 _SETTINGS: dict[str, list[str]] = {}
+# The module of each function that a user has registered.
+USERS_MODULES: dict[str, str] = {}
 
 
 def register(function: Function) -> Function:
@@ -35,6 +40,8 @@ def register(function: Function) -> Function:
     settings = [p for p in parameters if p.kind is p.KEYWORD_ONLY or p.default is not p.empty]
     build = functools.partial(functools.partial, function)
     _add(function.__name__, build, settings, _annotations(function))
+    if not (module := function.__module__ or "__main__").startswith("jaxrl4llm."):
+        USERS_MODULES[function.__name__] = module
     return function
 
 
@@ -112,7 +119,8 @@ def _chain(transforms: Sequence[optax.GradientTransformation]) -> optax.Gradient
 
 def _add_built_ins() -> None:
     records = (Run, Sampling, Evaluation, Rollout, Updates, algorithms.Algorithm)
-    targets: dict[str, Any] = {record.__name__: record for record in records} | {"chain": _chain}
+    parts = (algorithms.Critics, Sampled, Demonstrations, Preferences, Palette)
+    targets: dict[str, Any] = {"chain": _chain} | {r.__name__: r for r in (*records, *parts)}
     for name, target in targets.items():
         _add(
             name, target, list(inspect.signature(target).parameters.values()), _annotations(target)

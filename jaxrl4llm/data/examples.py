@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxrl4llm.base.errors import UsageError, require, unknown
 from jaxrl4llm.base.protocols import Rows
+from jaxrl4llm.base.records import as_messages
 from jaxrl4llm.data.jsonl import read_jsonl
 from jaxrl4llm.data.word_problems import word_problems
 
@@ -18,6 +19,7 @@ Data = str | os.PathLike[str] | Rows
 _GENERATORS = {"word_problems": word_problems}
 _SPLITS = ("train", "test")
 _PROMPT_COLUMNS = ("prompt", "question", "problem")
+_CHAT_COLUMNS = ("messages", "chosen")
 
 
 @dataclass(frozen=True)
@@ -85,35 +87,51 @@ def _understand(raw: Any, place: str) -> dict[str, Any]:
         isinstance(raw, Mapping),
         f'{place} is a {type(raw).__name__}; make it an object, such as {{"prompt": "..."}}.',
     )
-    column = next((name for name in _PROMPT_COLUMNS if raw.get(name) is not None), None)
+    offered = [*map(raw.get, _PROMPT_COLUMNS), *(_opening(raw.get(c)) for c in _CHAT_COLUMNS)]
+    prompt = next((found for found in offered if found is not None), None)
     require(
-        column,
+        prompt is not None,
         f"{place} has no prompt among its columns {list(raw)}; name one of them "
-        "'prompt', 'question' or 'problem'.",
+        "'prompt', 'question', 'problem' or 'messages'.",
     )
-    row = {**raw, "prompt": check_prompt(raw[column], place)}
+    row = {**raw, "prompt": check_prompt(prompt, place)}
     answer = row.get("answer")
     if isinstance(answer, str):
         # GSM8K ends a worked solution with a line `#### 72`.
         _, mark, final = answer.strip().rpartition("\n")[2].rpartition("####")
-        row["answer"] = final.strip() if mark and final.strip() else answer
+        if mark and final.strip():
+            row = {"solution": answer, **row, "answer": final.strip()}
     return row
 
 
+def _opening(chat: Any) -> list[Any] | None:
+    """A list of messages, without the reply that it may end in."""
+    if not isinstance(chat := _plain(chat), list) or not chat:
+        return None
+    replied = isinstance(chat[-1], Mapping) and chat[-1].get("role") == "assistant"
+    return (chat[:-1] if replied else chat) or None
+
+
 def check_prompt(prompt: Any, place: str) -> Any:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _plain(prompt)
-    require(
-        isinstance(messages, list) and messages and all(map(_is_message, messages)),
-        f"{place} has a prompt that is neither text nor a list of messages such as "
-        '[{"role": "user", "content": "..."}]; make it one of those.',
-    )
+    listed = as_messages(prompt) if isinstance(prompt, str) else prompt
+    messages = check_messages(listed, f"{place} has a prompt that is", "neither text nor")
     text = "".join(message["content"] for message in messages)
     require(text.strip(), f"{place} has an empty prompt; fill it in or remove the row.")
+    return prompt if isinstance(prompt, str) else messages
+
+
+def check_messages(chat: Any, subject: str, negation: str = "not") -> list[dict[str, Any]]:
+    messages = _plain(chat)
+    require(
+        isinstance(messages, list) and messages and all(map(_is_message, messages)),
+        f"{subject} {negation} a list of messages such as "
+        '[{"role": "user", "content": "..."}]; rewrite it.',
+    )
     try:
-        text.encode()
+        "".join(message["content"] for message in messages).encode()
     except UnicodeEncodeError as error:
-        raise UsageError(f"{place} has half of a Unicode pair in its prompt; remove it.") from error
-    return prompt if isinstance(prompt, str) else [dict(message) for message in messages]
+        raise UsageError(f"{subject} broken by half of a Unicode pair; remove that.") from error
+    return [dict(message) for message in messages]
 
 
 def _is_message(message: Any) -> bool:

@@ -1,77 +1,99 @@
-"""The host side of an update: credit, minibatches and packing around the compiled steps."""
+"""The host side of a step: columns, credit and minibatches around the compiled updates."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrl4llm.algorithms import Algorithm
 from jaxrl4llm.base.batch import Batch
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.protocols import Params, Poll, no_poll
+from jaxrl4llm.base.records import GIVEN
 from jaxrl4llm.learner import steps
+from jaxrl4llm.learner.critics import CriticTeam
+from jaxrl4llm.learner.descent import Descent
 from jaxrl4llm.learner.needs import find_needs
-from jaxrl4llm.learner.packing import Layout, MicroBatch, pack
-from jaxrl4llm.learner.scoring import score
+from jaxrl4llm.learner.passes import PolicyPasses, PolicyProbe
 from jaxrl4llm.learner.settings import Updates, choose_layout
-from jaxrl4llm.learner.steps import TrainState
+from jaxrl4llm.learner.steps import Weights
+from jaxrl4llm.learner.tally import Metrics, Tally
 from jaxrl4llm.models.model import Model
-from jaxrl4llm.sharding.rules import ROWS, fitted, param_shardings, replicated
+
+Seed = int | tuple[int, ...]
+
+
+class TrainState(NamedTuple):
+    """Everything that training changes.
+
+    Attributes:
+        params: The policy's float32 master weights.
+        opt_state: Its optimiser's state.
+        critics: The same two for each critic.
+        memory: The state of each credit stage, on the host.
+    """
+
+    params: Params
+    opt_state: Any
+    critics: tuple[Weights, ...]
+    memory: list[Any]
 
 
 class Learner:
-    """Updates a policy. It holds compiled programs and no weights.
+    """Updates a policy and its critics. It holds compiled programs and no weights.
+
+    Args:
+        model: The policy's description.
+        algorithm: What is minimised.
+        updates: How.
+        critic: The description of the model that critics start from, if that is not the policy.
 
     Attributes:
         needs: What the algorithm reads; `needs.reference` says whether `update` wants one.
-        state_shapes: The `TrainState` as shapes with shardings.
+        state_shapes: The `TrainState`, with shapes and shardings in place of device arrays.
     """
 
-    def __init__(self, model: Model, algorithm: Algorithm, updates: Updates) -> None:
-        self._decoder, self._updates = model.decoder, updates
-        self.needs = find_needs(algorithm)
-        shapes = jax.eval_shape(self._initial_state, model.decoder.shapes())
-        placed, whole = param_shardings(shapes, model.decoder.mesh), replicated(model.decoder.mesh)
-        self.state_shapes: TrainState = jax.tree.map(
-            lambda leaf, at: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=at),
-            shapes,
-            placed,
+    def __init__(
+        self, model: Model, algorithm: Algorithm, updates: Updates, *, critic: Model | None = None
+    ) -> None:
+        decoder, critics = model.decoder, algorithm.critics
+        self._algorithm, self._updates, self.needs = algorithm, updates, find_needs(algorithm)
+        require(
+            critic or not (critics and critics.model),
+            "Critics.model is for `train`; give a Learner that model as critic=load(...).model.",
         )
-        self._init = jax.jit(self._initial_state, out_shardings=placed)
-        self._credit = jax.jit(algorithm.assign_credit)
+        self._team = CriticTeam(critics, model, critic or model, updates) if critics else None
+        layout = partial(
+            choose_layout, decoder, updates, beside=self._team.size if self._team else 0
+        )
+        self._layout = partial(layout, whole_groups=algorithm.compares_rows)
+        self._passes = PolicyPasses(decoder, layout)
+        objective = partial(steps.policy_loss, decoder, algorithm)
+        self._policy = Descent(
+            objective, decoder.shapes(), decoder.mesh, updates.optimizer, updates.max_grad_norm
+        )
+        self._stages = [partial(_on_host, jax.jit(stage)) for stage in algorithm.credit]
         self._weights = jax.jit(algorithm.weights)
-        self._score = jax.jit(partial(score, model.decoder), static_argnums=0, out_shardings=whole)
-        self._zeros = jax.jit(partial(jax.tree.map, jnp.zeros_like), out_shardings=placed.params)
-        self._accumulate = jax.jit(
-            partial(steps.accumulate, model.decoder, algorithm),
-            static_argnums=0,
-            donate_argnums=2,
-            out_shardings=(placed.params, whole),
-        )
-        self._compiled: dict[Any, dict[int, Any]] = {}
-        self._apply = jax.jit(
-            partial(steps.apply, updates), donate_argnums=0, out_shardings=(placed, whole)
-        )
+        team, memory = self._team.shapes if self._team else (), algorithm.initial_memory()
+        self.state_shapes = TrainState(*self._policy.shapes, team, jax.device_get(memory))
 
-    def init(self, params: Params) -> TrainState:
-        """A state with its own copy of `params`, which stay usable, as a reference for example."""
-        return TrainState(*self._init(params))
+    def init(self, params: Params, *, critic: Params | None = None, seed: int = 0) -> TrainState:
+        """A state with its own copy of `params`, which stay usable, as a reference for example.
+
+        Args:
+            params: The policy's weights.
+            critic: The weights that critics start from; by default `params`.
+            seed: Draws the value heads.
+        """
+        team = self._team.init(critic or params, seed) if self._team else ()
+        return TrainState(*self._policy.init(params), team, self.state_shapes.memory)
 
     def logp(self, params: Params, batch: Batch) -> np.ndarray:
         """`[B, T]` log-probabilities of the batch's tokens, and 0 outside its mask."""
-        layout, logp = self._layout(batch), np.zeros(batch.mask.shape, np.float32)
-        layout = layout._replace(lengths=(layout.length,))
-        for micro in pack(batch, batch.valid, layout):
-            # Derived columns play no part, and each new set of them would compile again.
-            inputs = micro._replace(batch=Batch(**vars(micro.batch) | {"derived": {}}))
-            scored = np.asarray(self._score(layout, params, self._put(inputs)).logp)
-            logp[micro.sources[micro.sources >= 0]] = scored[micro.sources >= 0]
-        return logp
+        return self._passes.logp(params, batch)
 
     def update(
         self,
@@ -79,111 +101,133 @@ class Learner:
         batch: Batch,
         *,
         reference: Params | None = None,
-        seed: int | tuple[int, ...] = 0,
+        seed: Seed = 0,
         poll: Poll = no_poll,
-    ) -> tuple[TrainState, dict[str, float | None]]:
+    ) -> tuple[TrainState, Metrics]:
         """Makes one step's updates, and consumes `state`.
 
         Args:
             state: Use the returned one afterwards.
             batch: From `collate`.
             reference: The frozen weights behind `ref_logp`.
-            seed: Orders the minibatches.
+            seed: Orders the minibatches, and draws the column `noise`.
             poll: Called until the first update is applied; if it raises, `state` is untouched.
 
         Returns:
             The new state, and means over the updates and over the tokens that were computed.
+            What was not measured, because no row was valid, is `None`.
         """
-        batch, layout = self._prepare(state.params, reference, batch), self._layout(batch)
-        sums: dict[str, float] = defaultdict(float)
-        norms: list[float] = []
-        tokens = 0
+        several = self._updates.epochs * self._updates.minibatches > 1
+        # Sampled tokens need it for `logp_gap`, if for nothing else.
+        wants_old = self.needs.old_logp_in_loss or (batch.mask & (batch.versions != GIVEN)).any()
+        batch, memory, metrics = self._credit(
+            state, batch, reference, seed, poll, several and wants_old
+        )
+        policy, tally = Weights(state.params, state.opt_state), Tally()
         for minibatch in self._minibatches(batch, seed):
-            weighted = minibatch.with_columns(weights=np.asarray(self._weights(minibatch)))
-            micros = pack(weighted, self._rows_that_matter(weighted), layout)
-            grads = self._gradient(state.params, micros, layout, sums, no_poll if norms else poll)
-            state, norm = self._apply(state, grads)
-            del grads
-            norms.append(float(norm))
-            tokens += sum(int(micro.batch.mask.sum()) for micro in micros)
-        return state, _summarize(sums, norms, tokens)
+            rows, layout = self._rows_that_matter(minibatch), self._layout(batch)
+            policy = self._policy.update(policy, self._weigh(minibatch), rows, layout, tally, poll)
+            poll = no_poll
+        critics, learned = self._teach_critics(state.critics, batch, seed)
+        metrics |= tally.means("loss", "grad_norm", "entropy", "logp_gap") | learned
+        counts = {"updates": tally.updates, "skipped_updates": tally.skipped}
+        return TrainState(*policy, critics, memory), metrics | counts | {
+            "trained_tokens": tally.tokens
+        }
 
-    def _initial_state(self, params: Params) -> TrainState:
-        return TrainState(jax.tree.map(jnp.copy, params), self._updates.optimizer.init(params))
+    def update_critics(
+        self,
+        state: TrainState,
+        batch: Batch,
+        *,
+        reference: Params | None = None,
+        seed: Seed = 0,
+        poll: Poll = no_poll,
+    ) -> tuple[TrainState, Metrics]:
+        """Like `update`, but only the critics change. It is their warm-up."""
+        batch, _, metrics = self._credit(state, batch, reference, seed, poll)
+        critics, learned = self._teach_critics(state.critics, batch, seed)
+        return state._replace(critics=critics), metrics | learned
 
-    def _layout(self, batch: Batch) -> Layout:
-        return choose_layout(self._decoder, self._updates, batch, len(np.unique(batch.group_ids)))
+    def measure(
+        self,
+        state: TrainState,
+        batch: Batch,
+        *,
+        reference: Params | None = None,
+        poll: Poll = no_poll,
+    ) -> Metrics:
+        """The batch's loss and what its terms log, with no update."""
+        batch, tally = self._credit(state, batch, reference, 0, poll)[0], Tally()
+        self._policy.measure(state.params, self._weigh(batch), self._layout(batch), tally, poll)
+        return tally.means()
 
-    def _put(self, micro: MicroBatch) -> Any:
-        mesh = self._decoder.mesh
-        return jax.device_put(micro, jax.tree.map(lambda x: fitted(mesh, x.shape, ROWS), micro))
-
-    def _prepare(self, params: Params, reference: Params | None, batch: Batch) -> Batch:
+    def _credit(
+        self,
+        state: TrainState,
+        batch: Batch,
+        reference: Params | None,
+        seed: Seed,
+        poll: Poll,
+        with_old_logp: bool = False,
+    ) -> tuple[Batch, list[Any], Metrics]:
+        probe, needed, columns = (
+            PolicyProbe(self._passes, state.params, poll),
+            self.needs.columns,
+            {},
+        )
         if self.needs.reference:
             require(reference, "the algorithm reads ref_logp; pass update(..., reference=params).")
-            batch = batch.with_columns(ref_logp=self.logp(reference or {}, batch))
-        if self.needs.early_old_logp or self._updates.epochs * self._updates.minibatches > 1:
-            batch = batch.with_columns(old_logp=self.logp(params, batch))
-        credited: Batch = jax.device_get(self._credit(batch))
-        return credited
+            columns["ref_logp"] = self._passes.logp(reference or {}, batch, poll)
+        if with_old_logp or "old_logp" in needed:
+            columns["old_logp"] = probe.logp(batch)
+        if "noise" in needed:
+            random = np.random.default_rng(seed).spawn(1)[0]
+            columns["noise"] = random.random(batch.mask.shape, np.float32)
+        if self._team:
+            columns["values"] = self._team.values(state.critics, batch, poll)
+        batch, memory = jax.device_get(
+            self._algorithm.assign_credit(
+                batch.with_columns(**columns), state.memory, probe, self._stages.__getitem__
+            )
+        )
+        metrics: Metrics = {
+            name: float(value) if np.isfinite(value) else None
+            for name, value in batch.metrics.items()
+        }
+        return replace(batch, metrics={}), memory, metrics
 
-    def _minibatches(self, batch: Batch, seed: int | tuple[int, ...]) -> Iterator[Batch]:
+    def _teach_critics(
+        self, critics: tuple[Weights, ...], batch: Batch, seed: Seed
+    ) -> tuple[tuple[Weights, ...], Metrics]:
+        if not self._team:
+            return critics, {}
+        tally = Tally()
+        for minibatch in self._minibatches(batch, seed):
+            critics = self._team.update(critics, minibatch, tally)
+        means = {
+            f"critic_{name}": value for name, value in tally.means("loss", "grad_norm").items()
+        }
+        return critics, means | {"critic_skipped_updates": tally.skipped}
+
+    def _minibatches(self, batch: Batch, seed: Seed) -> Iterator[Batch]:
         random, groups = np.random.default_rng(seed), np.unique(batch.group_ids[batch.valid])
         for _ in range(self._updates.epochs):
             for chosen in np.array_split(random.permutation(groups), self._updates.minibatches):
                 if len(chosen):
                     yield batch.keep(np.isin(batch.group_ids, chosen))
 
+    def _weigh(self, batch: Batch) -> Batch:
+        return batch.with_columns(weights=np.asarray(self._weights(batch)))
+
     def _rows_that_matter(self, batch: Batch) -> np.ndarray:
         if not self.needs.skips_ties:
             return np.asarray(batch.valid)
-        moving = batch.valid & (batch["advantages"] != 0).reshape(len(batch.mask), -1).any(axis=1)
+        moving = (batch.mask & (batch["advantages"] != 0)).any(axis=1)
         # When every group ties one is still computed, so that entropy and logp_gap are measured.
         first_group = batch.group_ids == batch.group_ids[batch.valid].min()
         return np.asarray(moving if moving.any() else first_group)
 
-    def _accumulators(self, layout: Layout, example: MicroBatch) -> dict[int, Any]:
-        """A program for each row length, all compiled at once so that no later step stalls."""
-        columns, structure = jax.tree.flatten(example.batch)
-        key = (layout, structure, *(column.shape for column in columns))
-        if key not in self._compiled:
-            with ThreadPoolExecutor() as compilers:  # Compiling launches nothing on a device.
-                jobs = {
-                    n: compilers.submit(self._lower(layout, example, n).compile)
-                    for n in layout.lengths
-                }
-            self._compiled[key] = {length: job.result() for length, job in jobs.items()}
-        return self._compiled[key]
 
-    def _lower(self, layout: Layout, example: MicroBatch, length: int) -> Any:
-        rows = jax.tree.map(partial(np.resize, new_shape=(layout.rows, length)), example.packed)
-        weights, micro = self.state_shapes.params, self._put(example._replace(packed=rows))
-        return self._accumulate.lower(layout, weights, weights, micro)
-
-    def _gradient(
-        self,
-        params: Params,
-        micros: list[MicroBatch],
-        layout: Layout,
-        sums: dict[str, float],
-        poll: Poll,
-    ) -> Any:
-        grads = self._zeros(params)
-        programs = self._accumulators(layout, micros[0])
-        for done, micro in enumerate(micros):
-            poll(done / len(micros))
-            grads, added = programs[micro.packed.tokens.shape[1]](params, grads, self._put(micro))
-            for name, value in jax.device_get(added).items():
-                sums[name] += float(value)
-        return grads
-
-
-def _summarize(sums: dict[str, float], norms: list[float], tokens: int) -> dict[str, float | None]:
-    """Values that were not measured, because no row was valid, are `None`."""
-    metrics: dict[str, float | None] = dict.fromkeys(["loss", "grad_norm", "entropy", "logp_gap"])
-    if norms:
-        metrics |= {name: total / tokens for name, total in sums.items()}
-        metrics |= {"loss": sums["loss"] / len(norms), "grad_norm": float(np.mean(norms))}
-    skipped = int(np.sum(~np.isfinite(norms)))
-    counts = {"updates": len(norms) - skipped, "skipped_updates": skipped, "trained_tokens": tokens}
-    return metrics | counts
+def _on_host(stage: Any, *inputs: Any) -> Any:
+    return jax.device_get(stage(*inputs))

@@ -1,16 +1,30 @@
 """Finds what an algorithm needs by tracing it on shapes alone, which also checks it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl4llm.algorithms import Algorithm, Outputs
-from jaxrl4llm.base.batch import Batch, MissingColumn, collate
+from jaxrl4llm.base.batch import Batch, MissingColumn
+from jaxrl4llm.base.collation import collate
 from jaxrl4llm.base.errors import require, unknown
 from jaxrl4llm.base.records import Completion, Group, Request
 
-_PROVIDED = ("old_logp", "ref_logp")
+_PROVIDED = ("old_logp", "ref_logp", "noise", "values")
+_LOGGED = (
+    "entropy",
+    "grad_norm",
+    "logp_gap",
+    "loss",
+    "reward",
+    "seconds",
+    "staleness",
+    "step",
+    "tokens",
+    "updates",
+)
 
 
 @dataclass(frozen=True)
@@ -18,56 +32,118 @@ class Needs:
     """What an algorithm asks of the learner.
 
     Attributes:
-        reference: Whether any stage reads `ref_logp`.
-        early_old_logp: Whether `old_logp` is read before the loss, which takes a forward pass.
+        columns: Those that it reads and the learner must compute beforehand. `old_logp` is among
+            them only if it is read before the loss.
+        old_logp_in_loss: Whether a term reads it, although no earlier stage does.
+        has_advantages: Whether a stage writes that column.
         skips_ties: Whether rows without advantage can be left out of the gradient.
     """
 
-    reference: bool
-    early_old_logp: bool
+    columns: tuple[str, ...]
+    old_logp_in_loss: bool
+    has_advantages: bool
     skips_ties: bool
+
+    @property
+    def reference(self) -> bool:
+        return "ref_logp" in self.columns
 
 
 def find_needs(algorithm: Algorithm, provided: tuple[str, ...] = ()) -> Needs:
-    written: list[str] = list(_PROVIDED)
-    skips_ties = False
-
-    def run(batch: Batch) -> None:
-        nonlocal skips_ties
-        zeros = jnp.zeros(batch.mask.shape)
-        batch = algorithm.assign_credit(batch.with_columns(**dict.fromkeys(provided, zeros)))
-        written.extend(batch.derived)
-        for name, column in batch.derived.items():
-            require(
-                jnp.shape(column)[:1] == zeros.shape[:1],
-                f"column {name!r} has shape {jnp.shape(column)}; give it a row for each reply.",
-            )
-        weights = algorithm.weights(batch)
-        require(jnp.shape(weights) == zeros.shape, "Algorithm.weights must return [B, T].")
-        batch, outputs = batch.with_columns(old_logp=zeros, weights=weights), Outputs(zeros, zeros)
-        algorithm.losses(batch, outputs)
-        skips_ties = "advantages" in written and algorithm.ignores_zero_advantage(batch, outputs)
-
     try:
-        jax.eval_shape(run, _example(samples=2))
+        return _trace(algorithm, provided, _example(samples=2))
     except MissingColumn as missing:
-        name = missing.args[0]
+        name, present = missing.args
         if name in _PROVIDED and name not in provided:
             return find_needs(algorithm, (*provided, name))
         advice = "A stage reads it, so a stage of Algorithm.credit must write it first."
-        raise unknown("column", name, set(written), advice) from missing
-    return Needs("ref_logp" in provided, "old_logp" in provided, skips_ties)
+        raise unknown("column", name, {*present, *_PROVIDED}, advice) from missing
+
+
+def reads_behavior_logp(algorithm: Algorithm) -> bool:
+    provided = find_needs(algorithm).columns
+    try:
+        _trace(algorithm, provided, replace(_example(samples=2), behavior_logp=None))
+    except (TypeError, ValueError, AttributeError):
+        return True
+    return False
 
 
 def compares_within_groups(algorithm: Algorithm) -> bool:
-    """Whether groups of one get no advantage, however their rewards differ."""
-    batch = _example(samples=1)
-    credited = algorithm.assign_credit(
-        batch.with_columns(**dict.fromkeys(_PROVIDED, batch.behavior_logp))
+    """Whether groups of one teach nothing, however their rewards differ."""
+    batch = _credited(algorithm, _example(samples=1), find_needs(algorithm).columns)
+    return not (batch.mask & (batch.derived.get("advantages", 1) != 0)).any()
+
+
+def _trace(algorithm: Algorithm, provided: tuple[str, ...], example: Batch) -> Needs:
+    found = []
+
+    def run(batch: Batch) -> None:
+        batch, zeros = _credited(algorithm, batch, provided), jnp.zeros(batch.mask.shape)
+        _check_columns(batch)
+        require(
+            not algorithm.critics or ("values" in provided and "returns" in batch.derived),
+            "the algorithm has critics, but no stage reads their values and writes their returns; "
+            "add @gae() to Algorithm.credit, or set Algorithm.critics = None.",
+        )
+        weights = algorithm.weights(batch)
+        require(jnp.shape(weights) == zeros.shape, "Algorithm.weights must return [B, T].")
+        batch, outputs = batch.with_columns(weights=weights), Outputs(zeros, zeros)
+        with_old = batch.with_columns(old_logp=zeros)
+        for name in (*batch.metrics, *algorithm.losses(with_old, outputs)[1]):
+            require(name not in _LOGGED, f"a stage logs {name!r}, as every run does; rename it.")
+        has_advantages = "advantages" in batch.derived
+        skips_ties = has_advantages and algorithm.ignores_zero_advantage(with_old, outputs)
+        found.append(Needs(provided, _lacks_a_column(algorithm, batch), has_advantages, skips_ties))
+
+    jax.eval_shape(run, example)
+    return found[0]
+
+
+def _lacks_a_column(algorithm: Algorithm, batch: Batch) -> bool:
+    try:
+        algorithm.losses(batch, Outputs(*jnp.zeros((2, *batch.mask.shape))))
+    except MissingColumn:
+        return True
+    return False
+
+
+class _BlankProbe:
+    def logp(self, batch: Batch) -> jax.Array:
+        return jnp.zeros(batch.mask.shape)
+
+    def attention(self, batch: Batch, **settings: Any) -> tuple[jax.Array, jax.Array]:
+        return self.logp(batch), self.logp(batch)
+
+
+def _credited(algorithm: Algorithm, batch: Batch, provided: tuple[str, ...]) -> Batch:
+    columns = {name: jnp.full(batch.mask.shape, -0.1 * n) for n, name in enumerate(provided, 1)}
+    if "values" in columns:
+        require(
+            algorithm.critics, "a stage reads critics' values; set Algorithm.critics, as ppo does."
+        )
+        assert algorithm.critics
+        columns["values"] = jnp.stack([columns["values"]] * algorithm.critics.count, axis=1)
+    batch = batch.with_columns(**columns)
+    return algorithm.assign_credit(batch, algorithm.initial_memory(), _BlankProbe())[0]
+
+
+def _check_columns(batch: Batch) -> None:
+    for name, column in batch.derived.items():
+        require(
+            jnp.shape(column)[:1] == batch.mask.shape[:1],
+            f"column {name!r} has shape {jnp.shape(column)}; give it a row for each reply.",
+        )
+    require(
+        "advantages" not in batch.derived or jnp.shape(batch["advantages"]) == batch.mask.shape,
+        "column 'advantages' must be [B, T]; spread a reply's with `x[:, None] * batch.mask`.",
     )
-    return "advantages" in credited.derived and not jnp.any(credited["advantages"])
+    for name, value in batch.metrics.items():
+        require(not jnp.ndim(value), f"metric {name!r} is not one number; see `batch.mean`.")
 
 
 def _example(samples: int) -> Batch:
     reply = Completion(Request((0,), (0,)), (0,), (0.0,), (0,), "stop")
-    return collate([Group.of([reply] * samples, [reward] * samples) for reward in (0, 1)])
+    return collate(
+        [Group.of([reply] * samples, [reward] * samples) for reward in (-1e6, 0, 1, 1e6)]
+    )

@@ -4,8 +4,10 @@ A row holds a prompt without its last token, and each reply as a segment of its 
 with that token. So every reply has exactly one position for each token that it must predict.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -26,6 +28,7 @@ class Layout(NamedTuple):
     block: int
     logit_chunk: int
     remat: bool
+    whole_groups: bool = False
 
     @property
     def length(self) -> int:
@@ -33,7 +36,10 @@ class Layout(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """The model's inputs, `[rows, length]` each."""
+    """The model's inputs, `[rows, length]` each.
+
+    The token `-1 - i` stands for embedding `i`, counting through all of the row's replies.
+    """
 
     tokens: Array
     targets: Array
@@ -71,6 +77,15 @@ def pack(batch: Batch, selected: np.ndarray, layout: Layout) -> list[MicroBatch]
     return [_lay_out(batch, rows[start : start + layout.rows], layout) for start in starts]
 
 
+def micro_shapes(batch: Batch, layout: Layout, length: int) -> MicroBatch:
+    """What `pack` makes of `batch` at one of the layout's lengths, as `ShapeDtypeStruct`s."""
+    count, shape = layout.rows * layout.replies, jax.ShapeDtypeStruct
+    ids, places = shape((layout.rows, length), np.int32), shape((count,), np.int32)
+    replies = jax.tree.map(lambda column: shape((count, *column.shape[1:]), column.dtype), batch)
+    packed = Packed(ids, ids, ids, ids, ids, temperatures=ids.update(dtype=np.float32))
+    return MicroBatch(packed, replies, places, places)
+
+
 def _reply_lengths(mask: np.ndarray) -> np.ndarray:
     return np.asarray((mask * np.arange(1, mask.shape[1] + 1)).max(axis=1))
 
@@ -80,35 +95,42 @@ class _Packer:
 
     def __init__(self, batch: Batch, layout: Layout) -> None:
         self.batch, self.layout, self.lengths = batch, layout, _reply_lengths(batch.mask)
+        self.families = [
+            prompt[:length].tobytes() + embeddings.tobytes()
+            for prompt, length, embeddings in zip(
+                batch.prompts, batch.prompt_lengths, batch.embeddings, strict=True
+            )
+        ]
 
     def assign(self, replies: Iterable[int]) -> list[_Row]:
-        families: dict[bytes, list[int]] = {}
+        layout, units = self.layout, defaultdict(list)
+        keys = self.batch.group_ids if layout.whole_groups else self.families
         for reply in sorted(replies, key=lambda reply: -self.lengths[reply]):
-            prompt = self.batch.prompts[reply, : self.batch.prompt_lengths[reply]]
-            families.setdefault(prompt.tobytes(), []).append(reply)
-        costs = {prompt: self._cost(_Row(), prompt, family) for prompt, family in families.items()}
-        fewest = round_up(ceil_div(sum(costs.values()), self.layout.length), self.layout.rows)
+            units[keys[reply]].append(reply)
+        cost = partial(self._cost, _Row())
+        fewest = round_up(ceil_div(sum(map(cost, units.values())), layout.length), layout.rows)
         rows = [_Row() for _ in range(fewest)]
-        largest_first = sorted(families, key=lambda prompt: -costs[prompt])
-        left = [p for p in largest_first if not self._place(rows, p, families[p])]
-        for prompt in left:
-            for reply in families[prompt]:
-                if not self._place(rows, prompt, [reply]):
-                    rows.append(_Row())
-                    fits = self._place(rows[-1:], prompt, [reply])
-                    assert fits, "a layout's rows hold the batch's longest prompt and reply"
+        largest_first = sorted(units.values(), key=cost, reverse=True)
+        left = [unit for unit in largest_first if not self._place(rows, unit)]
+        for piece in left if layout.whole_groups else [[reply] for unit in left for reply in unit]:
+            if not self._place(rows, piece):
+                rows.append(_Row())
+                fits = self._place(rows[-1:], piece)
+                assert fits, "a layout's rows hold the largest piece that cannot be split"
         return sorted((row for row in rows if row.count), key=lambda row: -row.used)
 
-    def _cost(self, row: _Row, prompt: bytes, replies: list[int]) -> int:
-        shared = 0 if prompt in row.replies else self.batch.prompt_lengths[replies[0]] - 1
-        return int(shared + self.lengths[replies].sum())
+    def _cost(self, row: _Row, replies: list[int]) -> int:
+        prompts = {self.families[reply]: self.batch.prompt_lengths[reply] - 1 for reply in replies}
+        new = sum(length for family, length in prompts.items() if family not in row.replies)
+        return int(new + self.lengths[replies].sum())
 
-    def _place(self, rows: list[_Row], prompt: bytes, replies: list[int]) -> bool:
-        for row in sorted(rows, key=lambda row: prompt not in row.replies):
-            used, count = row.used + self._cost(row, prompt, replies), row.count + len(replies)
+    def _place(self, rows: list[_Row], replies: list[int]) -> bool:
+        for row in sorted(rows, key=lambda row: self.families[replies[0]] not in row.replies):
+            used, count = row.used + self._cost(row, replies), row.count + len(replies)
             if used <= self.layout.length and count <= self.layout.replies:
                 row.used, row.count = used, count
-                row.replies.setdefault(prompt, []).extend(replies)
+                for reply in replies:
+                    row.replies.setdefault(self.families[reply], []).append(reply)
                 return True
         return False
 
@@ -139,7 +161,8 @@ def _lay_out(batch: Batch, rows: list[_Row], layout: Layout) -> MicroBatch:
 
 def _write_row(out: Packed, batch: Batch, row: _Row) -> dict[int, int]:
     """Fills one row's columns, and returns where each reply starts."""
-    starts, end = {}, 0
+    starts: dict[int, int] = {}
+    end = 0
 
     def append(tokens: np.ndarray, first_position: int, parent: int) -> slice:
         nonlocal end
@@ -150,6 +173,8 @@ def _write_row(out: Packed, batch: Batch, row: _Row) -> dict[int, int]:
 
     for family in row.replies.values():
         prompt = batch.prompts[family[0], : batch.prompt_lengths[family[0]]]
+        earlier = len(starts) * batch.embeddings.shape[1]
+        prompt = np.where(prompt < 0, -earlier - np.cumsum(prompt < 0), prompt)
         shared = append(prompt[:-1], 0, _NO_PARENT)
         parent = shared.start if len(prompt) > 1 else _NO_PARENT
         for reply, length in zip(family, _reply_lengths(batch.mask[family]), strict=True):

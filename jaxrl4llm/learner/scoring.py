@@ -1,4 +1,6 @@
-"""The forward pass of training: packed rows in, each reply's log-probabilities out."""
+"""The forward passes of training: packed rows in, a row for each reply out."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -6,29 +8,44 @@ import jax.numpy as jnp
 from jaxrl4llm.algorithms import Outputs
 from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.learner.packing import Layout, MicroBatch
+from jaxrl4llm.models import value_head
 from jaxrl4llm.models.decoder import Decoder
 from jaxrl4llm.models.head import logp_and_entropy
 from jaxrl4llm.models.packed_attention import packed
 
 
 def score(decoder: Decoder, layout: Layout, params: Params, micro: MicroBatch) -> Outputs:
-    """Outputs aligned with `micro.batch`, and 0 outside its mask."""
     rows = micro.packed
-    hidden, _ = decoder.apply(
-        params,
-        decoder.embed(params, rows.tokens),
-        rows.positions,
-        packed(rows.segments, rows.parents, layout.block),
-        remat=layout.remat,
-    )
-    mask = micro.batch.mask
-    places = (micro.starts[:, None] + jnp.arange(mask.shape[1])).reshape(layout.rows, -1)
-
-    def unpack(column: jax.Array) -> jax.Array:
-        taken = jnp.take_along_axis(column, places, axis=1, mode="clip")
-        return jnp.where(mask, taken.reshape(mask.shape), 0)
-
+    hidden = _hidden(decoder, layout, params, micro)
     columns = logp_and_entropy(
         decoder, params, hidden, rows.targets, rows.temperatures, layout.logit_chunk
     )
-    return Outputs(*map(unpack, columns))
+    return Outputs(*(unpack(micro, column) for column in columns))
+
+
+def values(decoder: Decoder, layout: Layout, params: Params, micro: MicroBatch) -> jax.Array:
+    """Of the state before each token."""
+    hidden = _hidden(decoder, layout, params, micro)
+    return unpack(micro, value_head.values(params, hidden))
+
+
+def embed(decoder: Decoder, params: Params, micro: MicroBatch) -> jax.Array:
+    tokens, given = micro.packed.tokens, micro.batch.embeddings
+    by_row = given.reshape(len(tokens), -1, given.shape[2]) if given.size else None
+    return decoder.embed(params, tokens, by_row)
+
+
+def unpack(micro: MicroBatch, column: jax.Array) -> jax.Array:
+    """From `[rows, length, ...]` to `[B, T, ...]` like `micro.batch`, and 0 outside its mask."""
+    mask, rest = micro.batch.mask, column.shape[2:]
+    places = (micro.starts[:, None] + jnp.arange(mask.shape[1])).reshape(len(column), -1)
+    taken = jax.vmap(lambda row, at: jnp.take(row, at, axis=0, mode="clip"))(column, places)
+    return jnp.where(
+        mask.reshape(mask.shape + (1,) * len(rest)), taken.reshape(mask.shape + rest), 0
+    )
+
+
+def _hidden(decoder: Decoder, layout: Layout, params: Params, micro: MicroBatch) -> Any:
+    rows, inputs = micro.packed, embed(decoder, params, micro)
+    attend = packed(rows.segments, rows.parents, layout.block)
+    return decoder.apply(params, inputs, rows.positions, attend, remat=layout.remat)[0]

@@ -3,16 +3,19 @@
 from dataclasses import dataclass
 
 import jax
+import numpy as np
 import optax
 
 from jaxrl4llm.base.batch import Batch
 from jaxrl4llm.base.errors import UsageError, require, require_at_least
 from jaxrl4llm.base.sizes import ceil_div, round_up
 from jaxrl4llm.learner.packing import Layout
-from jaxrl4llm.models.decoder import Decoder
+from jaxrl4llm.models.decoder import Decoder, parameter_count
 from jaxrl4llm.sharding.mesh import device_memory, on_cpu, row_shards
 
 _CPU_LENGTH_SHARES = (0.25, 0.5, 0.7, 0.85, 1)
+# Below this many parameters, compiling more lengths costs more than padding does.
+_TINY = 10**6
 
 
 @dataclass(frozen=True)
@@ -41,50 +44,61 @@ class Updates:
             self.max_grad_norm is None or self.max_grad_norm > 0,
             f"Updates.max_grad_norm is {self.max_grad_norm}; set it above 0, or to None.",
         )
-        _check_optimizer(self.optimizer)
+        check_optimizer("Updates.optimizer", self.optimizer)
 
 
-def _check_optimizer(optimizer: optax.GradientTransformation) -> None:
+def check_optimizer(setting: str, optimizer: optax.GradientTransformation) -> None:
     params = {"kernel": jax.ShapeDtypeStruct((2, 2), "float32")}
     try:
         jax.eval_shape(lambda p: optimizer.update(p, optimizer.init(p), p), params)
     except (TypeError, AttributeError) as error:
         raise UsageError(
-            f"Updates.optimizer cannot make an update ({error}); check its settings."
+            f"{setting} cannot make an update ({error}); check its settings."
         ) from error
 
 
-def choose_layout(decoder: Decoder, updates: Updates, batch: Batch, groups: int) -> Layout:
-    """Depends on the batch's shape and not on its contents, so that one compilation serves."""
+def choose_layout(
+    decoder: Decoder, updates: Updates, batch: Batch, *, whole_groups: bool = False, beside: int = 0
+) -> Layout:
+    """Depends on the batch's shape and not on its contents, so that one compilation serves.
+
+    `beside` counts the parameters of other models that are trained on the same devices.
+    """
     cpu, shards = on_cpu(decoder.mesh), row_shards(decoder.mesh)
     (replies, reply_length), prompt_length = batch.tokens.shape, batch.prompts.shape[1] - 1
+    sizes = np.unique(batch.group_ids, return_counts=True)[1]
+
+    def tokens(samples: int) -> int:
+        return prompt_length * (samples if batch.embeddings.size else 1) + samples * reply_length
+
     # Rows hold whole groups if they can, and enough of them for efficient matrix products.
-    group = prompt_length + ceil_div(replies, groups) * reply_length
+    group, unsplit = tokens(ceil_div(replies, len(sizes))), int(sizes.max()) if whole_groups else 1
     efficient, most = (800, 1280) if cpu else (4096, 8192)
-    available = ceil_div(groups, updates.minibatches * shards)
+    available = ceil_div(len(sizes), updates.minibatches * shards)
     wanted = updates.row_length or min(group * min(ceil_div(efficient, group), available), most)
     block = 64 if cpu else 512
-    length = round_up(max(wanted, prompt_length + reply_length), block)
+    length = round_up(max(wanted, tokens(unsplit)), block)
     # A CPU compiles quickly and pays dearly for padding, so rows that are not full are cut shorter.
-    shares = _CPU_LENGTH_SHARES if cpu else (1,)
+    shares = _CPU_LENGTH_SHARES if cpu and parameter_count(decoder.shapes()) > _TINY else (1,)
     return Layout(
         rows=shards,
         lengths=tuple(sorted({round_up(int(share * length), block) for share in shares})),
-        replies=min(replies, max(length // 16, 1)),
+        replies=min(replies, max(length // 16, unsplit)),
         block=block,
         logit_chunk=1024 if cpu else 8192 * decoder.mesh.shape["tensor"],
-        remat=_needs_remat(decoder, length) if updates.remat is None else updates.remat,
+        remat=_needs_remat(decoder, length, beside) if updates.remat is None else updates.remat,
+        whole_groups=whole_groups,
     )
 
 
-def _needs_remat(decoder: Decoder, length: int) -> bool:
+def _needs_remat(decoder: Decoder, length: int, beside: int) -> bool:
     c, mesh = decoder.config, decoder.mesh
     saved = (
         length * c.layers * (4 * c.width + (5 * c.width + 2 * c.mlp_width) * decoder.dtype.itemsize)
     )
-    weights = 4 * sum(leaf.size for leaf in jax.tree.leaves(decoder.shapes()))
-    # Weights, two moments, two gradients and the sampler's copy.
-    state = 6 * weights / (mesh.shape["fsdp"] * mesh.shape["tensor"])
+    weights = 4 * parameter_count(decoder.shapes())
+    # Weights, two moments, two gradients and the sampler's copy; of the others, the first three.
+    state = (6 * weights + 3 * 4 * beside) / (mesh.shape["fsdp"] * mesh.shape["tensor"])
     # Without remat, a sharded layer's gathered weights are kept for the backward pass too.
     gathered = weights / mesh.shape["tensor"] * (mesh.shape["fsdp"] > 1)
     return bool(saved + state + gathered > 0.6 * device_memory(mesh))

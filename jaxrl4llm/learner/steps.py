@@ -1,66 +1,83 @@
-"""The learner's pure steps: accumulate a micro-batch's gradient, and apply the sum."""
+"""The learner's pure steps: a micro-batch's loss, its gradient, and applying the sum of those."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl4llm.algorithms import Algorithm
+from jaxrl4llm.algorithms import Algorithm, Critics
+from jaxrl4llm.base.batch import Batch
 from jaxrl4llm.base.protocols import Params
+from jaxrl4llm.base.records import GIVEN
 from jaxrl4llm.learner.packing import Layout, MicroBatch
-from jaxrl4llm.learner.scoring import score
-from jaxrl4llm.learner.settings import Updates
+from jaxrl4llm.learner.scoring import score, values
+from jaxrl4llm.losses.critic import value_error
 from jaxrl4llm.models.decoder import Decoder
 
-Sums = dict[str, jax.Array]
+# For each thing that is logged, its total and how many values are in that.
+Sums = dict[str, tuple[jax.Array, jax.Array]]
+Objective = Callable[[Layout, Params, MicroBatch], tuple[jax.Array, Sums]]
 
 
-class TrainState(NamedTuple):
-    """Float32 master weights and the optimiser's state."""
+class Weights(NamedTuple):
+    """A model's float32 master weights, and its optimiser's state."""
 
     params: Params
     opt_state: Any
 
 
+def policy_loss(
+    decoder: Decoder, algorithm: Algorithm, layout: Layout, params: Params, micro: MicroBatch
+) -> tuple[jax.Array, Sums]:
+    outputs, batch = score(decoder, layout, params, micro), micro.batch
+    if "old_logp" not in batch.derived:  # The weights have not moved yet.
+        batch = batch.with_columns(old_logp=jax.lax.stop_gradient(outputs.logp))
+    per_token, logged = algorithm.losses(batch, outputs)
+    sums = {
+        name: _sum(column, batch.mask if jnp.ndim(column) == 2 else batch.valid)
+        for name, column in (logged | {"entropy": outputs.entropy}).items()
+    }
+    gap = jnp.abs(batch["old_logp"] - batch.behavior_logp)
+    sums["logp_gap"] = _sum(gap, batch.mask & (batch.versions != GIVEN))
+    return _weighted(per_token, batch), sums
+
+
+def critic_loss(
+    decoder: Decoder, critics: Critics, layout: Layout, params: Params, micro: MicroBatch
+) -> tuple[jax.Array, Sums]:
+    batch, live = micro.batch, values(decoder, layout, params, micro)
+    return _weighted(
+        value_error(live, batch["old_values"], batch["returns"], critics.clip), batch
+    ), {}
+
+
 def accumulate(
-    decoder: Decoder,
-    algorithm: Algorithm,
-    layout: Layout,
-    params: Params,
-    grads: Params,
-    micro: MicroBatch,
-) -> tuple[Params, Sums]:
-    """Adds to `grads`, and returns this micro-batch's loss and the sums of what is logged."""
-
-    def loss_of(params: Params) -> tuple[jax.Array, Sums]:
-        outputs, batch = score(decoder, layout, params, micro), micro.batch
-        if "old_logp" not in batch.derived:  # The weights have not moved yet.
-            batch = batch.with_columns(old_logp=jax.lax.stop_gradient(outputs.logp))
-        per_token, logged = algorithm.losses(batch, outputs)
-        gap = jnp.abs(batch["old_logp"] - batch.behavior_logp)
-        columns = {
-            "loss": per_token * batch["weights"],
-            "entropy": outputs.entropy,
-            "logp_gap": gap,
-        }
-        sums = {
-            name: jnp.where(batch.mask, column, 0).sum(dtype=jnp.float32)
-            for name, column in (logged | columns).items()
-        }
-        return sums["loss"], sums
-
-    added, sums = jax.grad(loss_of, has_aux=True)(params)
-    return jax.tree.map(jnp.add, grads, added), sums
+    objective: Objective, layout: Layout, params: Params, grads: Params, micro: MicroBatch
+) -> tuple[Params, tuple[jax.Array, Sums]]:
+    """Adds to `grads`, and returns what the objective does."""
+    results, added = jax.value_and_grad(objective, 1, has_aux=True)(layout, params, micro)
+    return jax.tree.map(jnp.add, grads, added), results
 
 
-def apply(updates: Updates, state: TrainState, grads: Params) -> tuple[TrainState, jax.Array]:
-    """Returns the new state and the gradient's norm. If that is not finite, nothing changes."""
+def apply(
+    optimizer: optax.GradientTransformation, max_norm: float | None, old: Weights, grads: Params
+) -> tuple[Weights, jax.Array]:
+    """Returns the new weights and the gradient's norm. If that is not finite, nothing changes."""
     norm = optax.tree.norm(grads)
-    if updates.max_grad_norm is not None:
-        scale = jnp.minimum(1, updates.max_grad_norm / norm)
+    if max_norm is not None:
+        scale = jnp.minimum(1, max_norm / norm)
         grads = jax.tree.map(lambda grad: grad * scale, grads)
 
-    changes, opt_state = updates.optimizer.update(grads, state.opt_state, state.params)
-    params: Any = optax.apply_updates(state.params, changes)
-    return optax.tree.where(jnp.isfinite(norm), TrainState(params, opt_state), state), norm
+    changes, opt_state = optimizer.update(grads, old.opt_state, old.params)
+    params: Any = optax.apply_updates(old.params, changes)
+    return optax.tree.where(jnp.isfinite(norm), Weights(params, opt_state), old), norm
+
+
+def _weighted(per_token: jax.Array, batch: Batch) -> jax.Array:
+    return _sum(per_token * batch["weights"], batch.mask)[0]
+
+
+def _sum(column: jax.Array, counted: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jnp.where(counted, column, 0).sum(dtype=jnp.float32), counted.sum()

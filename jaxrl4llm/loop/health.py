@@ -9,19 +9,20 @@ from jaxrl4llm.loop.statistics import commonest_error
 
 
 class Health:
-    """Counts consecutive steps on which most rewards failed, or every gradient did."""
+    """Counts consecutive steps on which most rewards failed, or the gradients did."""
 
     def __init__(self, patience: int, steps: int) -> None:
         self._patience = min(patience, steps)
         self._or_wait = ", or raise Run.patience" if patience < steps else ""
-        self._bad_rewards = self._bad_gradients = 0
+        self._bad_rewards = self._bad_gradients = self._bad_critics = 0
 
     def check(self, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
         episodes = sum(len(group.trajectories) for group in groups)
-        mostly_failed = 2 * metrics["reward_errors"] >= episodes
+        mostly_failed = 2 * sum(len(group.rewards) for group in groups) <= episodes
         self._bad_rewards = self._bad_rewards + 1 if mostly_failed else 0
-        all_skipped = metrics["skipped_updates"] and not metrics["updates"]
+        all_skipped = metrics.get("skipped_updates") and not metrics["updates"]
         self._bad_gradients = self._bad_gradients + 1 if all_skipped else 0
+        self._bad_critics = self._bad_critics + 1 if metrics.get("critic_skipped_updates") else 0
         if self._bad_rewards >= self._patience:
             raise RunFailed(
                 f"the reward failed on half or more of the samples for {self._patience} steps in a "
@@ -31,6 +32,11 @@ class Health:
             raise RunFailed(
                 f"the gradient was not finite for {self._patience} steps in a row, so the weights "
                 "are not changing. Check the loss terms, or try --dtype float32 or a lower --lr."
+            )
+        if self._bad_critics >= self._patience:
+            raise RunFailed(
+                f"a critic's gradient was not finite for {self._patience} steps in a row. Check "
+                "the rewards' size, or try --dtype float32 or a lower critic_learning_rate."
             )
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from jaxrl4llm.base.records import Group
 from jaxrl4llm.checkpoint.folder import RunFolder
 from jaxrl4llm.loop.health import reward_warning
-from jaxrl4llm.loop.progress import Display, describe_evaluation
-from jaxrl4llm.loop.statistics import evaluation_metrics
+from jaxrl4llm.loop.progress import Display, describe_evaluation, describe_warm_up
+from jaxrl4llm.loop.settings import Run
 
 # Enough to read what a policy is doing, without filling a disk.
 _GROUPS_KEPT = 16
@@ -16,27 +16,40 @@ _GROUPS_KEPT = 16
 class Journal:
     """Opening it forgets what was logged after step `start`."""
 
-    def __init__(self, folder: RunFolder, display: Display, start: int, steps: int) -> None:
+    def __init__(self, folder: RunFolder, display: Display, start: int, run: Run) -> None:
         from tensorboardX import SummaryWriter
 
         # Without a checkpoint even step 0 is done again, since the settings may have changed.
         redone = start + 1 if start else 0
         folder.rewind(redone - 1)
-        self._folder, self._display, self._steps = folder, display, steps
+        self._folder, self._display, self._run = folder, display, run
         self._board = SummaryWriter(str(folder.tensorboard), purge_step=redone, flush_secs=10)
         self.evaluated = {result["step"] for result in folder.evaluations.read()}
 
+    def warm_up(self, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
+        self._folder.warm_up.append(metrics)
+        self._plot(f"warm_up_{metrics['name']}", metrics)
+        self._display.say(describe_warm_up(metrics))
+        self._warn(groups)
+
     def step(self, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
-        self._folder.write_samples(metrics["step"], _episodes(metrics["step"], groups))
+        if sampled := [group for group in groups if group.sampled]:
+            self._folder.write_samples(metrics["step"], _episodes(metrics["step"], sampled))
         self._folder.metrics.append(metrics)
         self._plot("train", metrics)
-        self._display.step_done(metrics, self._steps)
+        self._display.step_done(metrics, self._run.steps)
         self._warn(groups)
-        if metrics["skipped_updates"]:
+        if (kept := sum(group.kept for group in groups)) < self._run.prompts:
+            self._display.say(
+                f"warning: {kept} of {len(groups)} groups passed Sampled.keep, so the step has "
+                f"fewer than {self._run.prompts}. Raise Sampled.refills or --samples, or use tasks "
+                "that the model sometimes solves and sometimes fails."
+            )
+        if metrics["skipped_updates"] or metrics.get("critic_skipped_updates"):
             self._display.say("warning: a gradient was not finite, so its update was skipped.")
 
-    def evaluation(self, step: int, groups: Sequence[Group]) -> None:
-        result = {"step": step, **evaluation_metrics(groups)}
+    def evaluation(self, step: int, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
+        result = {"step": step, **metrics}
         self._folder.evaluations.append(result)
         self._plot("eval", result | {f"pass_at_{k}": v for k, v in result["pass_at"].items()})
         self._display.say(f"held out, after step {step}: {describe_evaluation(result)}")
@@ -71,6 +84,7 @@ def _episodes(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
                 "completion": turn.text,
                 "reward": turn.score.value,
                 "error": turn.score.error,
+                "kept": group.kept,
                 "finish": turn.completion.finish,
                 "tokens": turn.completion.tokens,
             }

@@ -9,7 +9,6 @@ from jaxrl4llm.loop.health import Health
 from jaxrl4llm.loop.journal import Journal
 from jaxrl4llm.loop.plan import Plan
 from jaxrl4llm.loop.progress import Display
-from jaxrl4llm.loop.settings import FROM_PYTHON
 from jaxrl4llm.loop.signals import Interrupted, StopRequest
 from jaxrl4llm.loop.trainer import Trainer
 
@@ -27,7 +26,7 @@ def execute(plan: Plan) -> Params:
     with plan.folder.locked(), display.live():
         display.say(_opening(plan))
         trainer = Trainer(plan)
-        journal = Journal(plan.folder, display, plan.start, plan.run.steps)
+        journal = Journal(plan.folder, display, plan.start, plan.run)
         with stop.listening(), closing(journal), closing(trainer.checkpoints):
             try:
                 _train(plan, trainer, journal, display, stop)
@@ -58,9 +57,12 @@ def _train(
     def due(every: int) -> bool:
         return trainer.step == run.steps or (every > 0 and trainer.step % every == 0)
 
+    for metrics, groups in trainer.start(poll("warming up")):
+        journal.warm_up(metrics, groups)
+        health.check(metrics, groups)
     while True:
-        if plan.held_out and due(run.evaluation.every) and trainer.step not in journal.evaluated:
-            journal.evaluation(trainer.step, trainer.evaluate(poll("evaluating")))
+        if plan.evaluates and due(run.evaluation.every) and trainer.step not in journal.evaluated:
+            journal.evaluation(trainer.step, *trainer.evaluate(poll("evaluating")))
         best = plan.folder.best_step(journal.evaluated - {0})
         if due(run.save_every) or trainer.step == best:
             trainer.save()
@@ -76,12 +78,12 @@ def _opening(plan: Plan) -> str:
     run, devices = plan.run, plan.manifest["devices"]
     lines = [
         f"{'Resuming' if plan.start else 'Training'} {run.model} in {plan.folder.path}",
-        f"{len(plan.tasks):,} examples, {run.prompts} prompts x {run.samples} samples a step, "
+        f"{len(plan.data.rows):,} examples, {plan.supply.summary} a step, "
         f"{devices['dtype']} on {devices['count']} x {devices['kind']}",
     ]
     if plan.start == run.steps:
         lines.append(f"All {run.steps} steps are done already; raise --steps to go on.")
-    elif run.evaluation.every and not plan.held_out:
+    elif run.evaluation.every and not plan.evaluates:
         lines.append("There is no held-out evaluation; pass --eval-data to have one.")
     return "\n".join(lines)
 
@@ -89,7 +91,7 @@ def _opening(plan: Plan) -> str:
 def _how_to_resume(plan: Plan, step: int) -> str:
     if not step:
         return "Stopped before the first step ended, so there was nothing to save."
-    if any(value.startswith(FROM_PYTHON) for value in plan.recorded.values.values()):
+    if plan.recorded.needs_python:
         return f"Saved step {step}. To resume, train again with out={str(plan.folder.path)!r}."
     config, out = (shlex.quote(str(path)) for path in (plan.folder.config, plan.folder.path))
     return f"Saved step {step}. To resume: jaxrl4llm train {config} --out {out}"

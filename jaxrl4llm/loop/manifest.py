@@ -32,6 +32,7 @@ _MAY_CHANGE = {
     "Run.reward_timeout",
     "Run.save_every",
     "Run.steps",
+    "Sampled.refills",
     "Updates.remat",
     "Updates.row_length",
 }

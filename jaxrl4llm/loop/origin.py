@@ -22,11 +22,13 @@ class Origin:
         model: Its description.
         revision: The hub's commit, or the run's step.
         checkpoint: The Orbax tree that holds the weights, if they are not safetensors.
+        run: The run that it is from.
     """
 
     model: Model
     revision: str | None
     checkpoint: Path | None = None
+    run: RunFolder | None = None
 
     def read_params(self) -> Params:
         decoder = self.model.decoder
@@ -55,4 +57,4 @@ def run_origin(run: RunFolder, choice: str | None, mesh: Mesh, dtype: str | None
     run.read_manifest()
     step = run.pick_step(choice)
     model = describe_model(run.model, mesh, dtype)
-    return Origin(model, f"step {step}", run.checkpoints / str(step) / "params")
+    return Origin(model, f"step {step}", run.checkpoints / str(step) / "params", run)

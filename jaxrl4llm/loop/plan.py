@@ -2,42 +2,42 @@
 
 import itertools
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from jaxrl4llm.base.collation import BatchShape
 from jaxrl4llm.base.errors import require
-from jaxrl4llm.base.records import Task
+from jaxrl4llm.base.sizes import round_up
 from jaxrl4llm.checkpoint.folder import RunFolder
 from jaxrl4llm.data.examples import Examples, held_out_twin, load_examples
-from jaxrl4llm.data.tasks import tokenize
+from jaxrl4llm.learner.critics import check_critics
 from jaxrl4llm.learner.needs import compares_within_groups, find_needs
 from jaxrl4llm.loop.manifest import continued, new_manifest
 from jaxrl4llm.loop.origin import Origin, find_origin, run_origin
-from jaxrl4llm.loop.settings import Recorded, Run
-from jaxrl4llm.rewards.lookup import find_reward
-from jaxrl4llm.rewards.scorer import FunctionScorer
-from jaxrl4llm.rollout.sampling import all_stop_ids
+from jaxrl4llm.loop.settings import Recorded, Run, Supply
+from jaxrl4llm.models.model import Model
 from jaxrl4llm.sharding.mesh import make_mesh
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A checked run. `start` is the step that it resumes from, and `origin` has those weights."""
+    """A checked run.
+
+    Attributes:
+        start: The step that it resumes from; `origin` has those weights.
+        critic: The model that critics start from, if that is not the policy.
+    """
 
     run: Run
     recorded: Recorded
     folder: RunFolder
     manifest: dict[str, Any]
     origin: Origin
+    critic: Origin | None
     start: int
-    scorer: FunctionScorer
-    tasks: list[Task]
-    held_out: list[Task]
-
-    @property
-    def prompt_length(self) -> int:
-        return max(len(task.prompt) for task in self.tasks)
+    data: Examples
+    evaluates: bool
+    supply: Supply
 
 
 def make_plan(run: Run, recorded: Recorded) -> Plan:
@@ -49,12 +49,11 @@ def make_plan(run: Run, recorded: Recorded) -> Plan:
     assert run.model is not None and run.data is not None
     folder = RunFolder(run.out or _unused_folder(recorded.name))
     folder.check_usable()
-    _check_algorithm(run)
+    find_needs(run.algorithm)
     mesh = make_mesh(run.mesh)
-    scorer = FunctionScorer(find_reward(run.reward), timeout=run.reward_timeout)
     data, held_out = load_examples(run.data), _load_held_out(run)
-    for examples in filter(None, (data, held_out)):
-        scorer.check(examples.rows, examples.places)
+    make_supply = run.source.prepare(run, data, held_out)
+    _check_group_size(run)
 
     start = max(folder.saved_steps(), default=0)
     if start:
@@ -64,19 +63,48 @@ def make_plan(run: Run, recorded: Recorded) -> Plan:
     manifest = new_manifest(recorded, origin, data, held_out)
     if start or folder.metrics.read():
         manifest = continued(folder.read_manifest(), manifest, folder)
-    all_stop_ids(run.sampling, origin.model.tokenizer.stop_ids)
-    encode = partial(origin.model.encode, max_new_tokens=run.sampling.max_new_tokens)
-    tasks, held_out_tasks = tokenize(data, encode), tokenize(held_out, encode) if held_out else []
-    return Plan(run, recorded, folder, manifest, origin, start, scorer, tasks, held_out_tasks)
+    supply = make_supply(origin.model)
+    for prompter in run.prompters:
+        prompter.check(origin.model)
+    critic = _find_critic(run, origin.model, supply.shape, folder if start else None)
+    evaluates = held_out is not None
+    return Plan(run, recorded, folder, manifest, origin, critic, start, data, evaluates, supply)
 
 
-def _check_algorithm(run: Run) -> None:
-    find_needs(run.algorithm)
+def _check_group_size(run: Run) -> None:
+    size, critics = run.source.group_size(run), run.algorithm.critics
     require(
-        run.samples > 1 or not compares_within_groups(run.algorithm),
+        size > 1 or not compares_within_groups(run.algorithm),
         "Run.samples is 1, but this algorithm learns by comparing replies to the same prompt; "
         "set --samples to 2 or more.",
     )
+    count = critics.count if critics else 1
+    require(
+        size % count == 0,
+        f"a prompt's {size} replies cannot be dealt evenly among {count} critics; set --samples to "
+        f"{round_up(size, count)}, or change Critics.count.",
+    )
+
+
+def _find_critic(
+    run: Run, policy: Model, shape: BatchShape, resumed: RunFolder | None
+) -> Origin | None:
+    if not (critics := run.algorithm.critics):
+        return None
+    if critics.model is None:
+        check_critics(critics, policy, policy)
+        return None
+    name = str(resumed.critic) if resumed else critics.model
+    origin = find_origin(name, policy.decoder.mesh, run.dtype)
+    check_critics(critics, policy, origin.model)
+    longest = shape.prompt_length + shape.reply_length
+    limit = origin.model.decoder.config.context_length
+    require(
+        longest <= limit,
+        f"an episode may have {longest:,} tokens, but the critic {critics.model} holds {limit:,}; "
+        "lower --max-new-tokens, or choose another --critic.",
+    )
+    return origin
 
 
 def _load_held_out(run: Run) -> Examples | None:

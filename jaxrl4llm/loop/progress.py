@@ -49,16 +49,26 @@ class Display:
         # From the clock where possible, so that evaluation and saving are counted too.
         pace = (ends[-1] - ends[0]) / (len(ends) - 1) if len(ends) > 1 else metrics["seconds"]
         left = timedelta(seconds=round(pace * (steps - metrics["step"])))
-        reward, speed = _number(metrics["reward"]), metrics["tokens"] / metrics["seconds"]
-        self._bar.update(self._task, status=f"reward {reward}  {speed:,.0f} tokens/s  {left} left")
+        speed = (metrics["tokens"] or metrics["trained_tokens"]) / metrics["seconds"]
+        first = "reward" if metrics["tokens"] else "loss"
+        head, tail = f"{first} {_number(metrics[first])}", f"{speed:,.0f} tokens/s  {left} left"
+        self._bar.update(self._task, status=f"{head}  {tail}")
+        length = f"  length {metrics['reply_length']:.0f}" if metrics["tokens"] else ""
         self.say(
-            f"step {metrics['step']:>{len(str(steps))}}/{steps}  reward {reward}  "
-            f"entropy {_number(metrics['entropy'])}  length {metrics['reply_length']:.0f}  "
-            f"{speed:,.0f} tokens/s  {left} left"
+            f"step {metrics['step']:>{len(str(steps))}}/{steps}  {head}  "
+            f"entropy {_number(metrics['entropy'])}{length}  {tail}"
         )
 
 
+def describe_warm_up(metrics: Mapping[str, Any]) -> str:
+    loss = _number(metrics.get("critic_loss", metrics.get("loss")))
+    return f"{metrics['name']} warm-up {metrics['step']}/{metrics['steps']}  loss {loss}"
+
+
 def describe_evaluation(result: Mapping[str, Any]) -> str:
+    if "loss" in result:
+        shown = [f"{k} {_number(result[k])}" for k in ("loss", "pair_accuracy") if k in result]
+        return f"{', '.join(shown)} on {result['examples']} examples"
     interval = result["interval"]
     spread = f" (95% interval {interval[0]:.3f} to {interval[1]:.3f})" if interval else ""
     return f"reward {_number(result['reward'])}{spread} on {result['examples']} examples"

@@ -1,19 +1,20 @@
 """Everything that defines a run."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 from jaxrl4llm.algorithms import Algorithm
+from jaxrl4llm.base.collation import BatchShape
 from jaxrl4llm.base.errors import require, require_at_least
-from jaxrl4llm.base.records import Sampling
-from jaxrl4llm.data.examples import Data
+from jaxrl4llm.base.protocols import Source
+from jaxrl4llm.base.records import Request, Sampling
+from jaxrl4llm.data.examples import Data, Examples
 from jaxrl4llm.learner.settings import Updates
+from jaxrl4llm.models.model import Model
+from jaxrl4llm.plugins.prompter import Prompter
 from jaxrl4llm.rollout.sizing import Rollout
-
-# Begins the text that is recorded in place of rows or a function that were passed from Python.
-FROM_PYTHON = "'<from Python: "
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,43 @@ class Evaluation:
         return replace(training, **{name: v for name, v in own.items() if v is not None})
 
 
+Edit = Callable[[Request, int], Request]
+
+
+@dataclass(frozen=True)
+class Supply:
+    """A run's checked and tokenised examples.
+
+    Attributes:
+        shape: That of every step's batch.
+        summary: What a step takes, in words.
+        open: Builds the source, given what changes a request after so many steps.
+    """
+
+    shape: BatchShape
+    summary: str
+    open: Callable[[Edit], Source]
+
+
+class Feed(Protocol):
+    """Where a run's replies come from."""
+
+    def group_size(self, run: "Run") -> int: ...
+
+    def prepare(
+        self, run: "Run", data: Examples, held_out: Examples | None
+    ) -> Callable[[Model], Supply]:
+        """Checks what it can without a model, and returns the rest of the work."""
+
+
 @dataclass(frozen=True)
 class Run:
     """A run's settings. docs/settings.md describes each."""
 
     algorithm: Algorithm
     updates: Updates
+    source: Feed
+    prompters: Sequence[Prompter] = ()
     sampling: Sampling = field(default_factory=Sampling)
     rollout: Rollout = field(default_factory=Rollout)
     evaluation: Evaluation = field(default_factory=Evaluation)
@@ -98,8 +130,12 @@ class Run:
 
 @dataclass(frozen=True)
 class Recorded:
-    """A run's settings as text: the contents of `config.gin`, and each value by its name."""
+    """A run's settings as text: the contents of `config.gin`, and each value by its name.
+
+    `needs_python` says that the text alone cannot repeat the run.
+    """
 
     name: str
     text: str
     values: Mapping[str, str]
+    needs_python: bool

@@ -12,7 +12,9 @@ _Z95 = statistics.NormalDist().inv_cdf(0.975)
 
 
 def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, Any]:
-    """`version` is that of the weights that are about to be updated."""
+    """`version` is that of the weights that are about to be updated. Dropped groups count too."""
+    if not all(group.sampled for group in groups):
+        return {"tokens": 0, "reward": None, "reward_errors": 0, "staleness": None}
     replies = [turn.completion for group in groups for turn in group.turns]
     rewards = [reward for group in groups for reward in group.rewards]
     tokens = sum(len(reply.tokens) for reply in replies)
@@ -21,6 +23,8 @@ def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, Any]:
         "reward": statistics.fmean(rewards) if rewards else None,
         "reward_errors": _unscored(groups),
         "tied_groups": statistics.fmean(len(set(group.rewards)) == 1 for group in groups),
+        "sampled_groups": len(groups),
+        "kept_groups": sum(group.kept for group in groups),
         "reply_length": tokens / len(replies),
         "truncated": statistics.fmean(reply.finish == "length" for reply in replies),
         "staleness": version - min(min(reply.versions) for reply in replies),
@@ -29,7 +33,7 @@ def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, Any]:
 
 def evaluation_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     """Each example counts once, however many of its replies were scored."""
-    scored = [group.rewards for group in groups if group.rewards]
+    scored = [group.rewards for group in groups if group.sampled and group.rewards]
     means = [statistics.fmean(rewards) for rewards in scored]
     most = max(map(len, scored), default=0)
     ks = sorted({most, *(2**power for power in range(most.bit_length()))} - {0})

@@ -1,58 +1,73 @@
-"""The parts of a planned run, assembled, and the three things that the loop asks of them."""
+"""The parts of a planned run, assembled, and the things that the loop asks of them."""
 
-import shutil
 import time
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
-
-from jaxrl4llm.base.batch import collate
-from jaxrl4llm.base.files import write_text
-from jaxrl4llm.base.protocols import Params, Poll, Source
-from jaxrl4llm.base.records import Group
+from jaxrl4llm.base.collation import collate
+from jaxrl4llm.base.protocols import Arrays, Params, Poll
+from jaxrl4llm.base.records import Group, Request
 from jaxrl4llm.checkpoint.store import Checkpoints, read_progress, read_tree, write_tree
-from jaxrl4llm.data.tasks import Epochs
-from jaxrl4llm.learner.learner import Learner
-from jaxrl4llm.learner.steps import TrainState
+from jaxrl4llm.learner.learner import Learner, TrainState
+from jaxrl4llm.loop import storage
 from jaxrl4llm.loop.plan import Plan
-from jaxrl4llm.loop.statistics import rollout_metrics
-from jaxrl4llm.models.hub import copy_description
-from jaxrl4llm.rollout.scheduler import Sampler
-from jaxrl4llm.rollout.source import Episodes, OnPolicySource
+from jaxrl4llm.loop.statistics import evaluation_metrics, rollout_metrics
+from jaxrl4llm.plugins.prompter import Setting, WarmUp
 
-# Beyond any training seed, so that evaluation shares no randomness with training.
-_EVALUATION_SEED = 2**32
+Outcome = tuple[dict[str, Any], list[Group]]
 
 
 class Trainer:
-    """Writes the run folder's fixed files and loads the state that the plan starts from.
+    """Writes the run folder's fixed files, and on a resume loads the state. Call `start` next.
 
     Attributes:
         step: The steps that `state` has been through.
     """
 
+    state: TrainState
+
     def __init__(self, plan: Plan) -> None:
-        run, model = plan.run, plan.origin.model
+        run, critic = plan.run, plan.critic.model if plan.critic else None
         self._plan, self.step = plan, plan.start
-        self._learner = Learner(model, run.algorithm, run.updates)
-        sampler = Sampler(
-            model,
-            replies=run.prompts * run.samples,
-            prompt_length=max(len(task.prompt) for task in plan.tasks + plan.held_out),
-            max_new_tokens=run.sampling.max_new_tokens,
-            rollout=run.rollout,
-        )
-        decode = model.tokenizer.decode_reply
-        self._episodes = Episodes(sampler, plan.scorer, decode, run.sampling, run.samples, run.seed)
-        stream = Epochs(plan.tasks, seed=run.seed, shuffle=run.shuffle)
-        self._source: Source = OnPolicySource(self._episodes, stream, run.prompts)
-        self._prompt_length = plan.prompt_length
-        self.state, self._reference = self._resume() if plan.start else self._begin()
-        self._source.publish(self.state.params, self.step)
+        self._learner = Learner(plan.origin.model, run.algorithm, run.updates, critic=critic)
+        self._source = plan.supply.open(self._edit)
+        self._reference: Params | None = None
+        self._fitted: dict[str, Arrays] = {}
+        if plan.start:
+            self._resume()
+        storage.record_settings(plan)
         self.checkpoints = Checkpoints(plan.folder, run.keep_checkpoints)
 
-    def advance(self, sampling: Poll, updating: Poll) -> tuple[dict[str, Any], list[Group]]:
+    def start(self, poll: Poll) -> Iterator[Outcome]:
+        """Brings a new run to step 0, and yields each step of its warm-ups."""
+        if self.step:
+            return
+        plan, run, model = self._plan, self._plan.run, self._plan.origin.model
+        storage.describe_models(plan)
+        params = plan.origin.read_params()
+        setting = Setting(model, plan.data, run.seed, plan.supply.shape, self._source.spare)
+        for prompter in run.prompters:
+            plan.folder.write_fitted(prompter.name, prompter.fit(setting, params))
+            fitted = self._fitted[prompter.name] = plan.folder.read_fitted(prompter.name)
+            for phase, algorithm in prompter.warm_ups(setting, fitted):
+                learner = Learner(model, algorithm, run.updates)
+                self.state = learner.init(params)
+                yield from self._warm_up(phase, learner.update, poll)
+                params = self.state.params
+                del self.state
+        if self._learner.needs.reference:
+            # The run keeps its own copy, because the model that it began with may change or vanish.
+            write_tree(plan.folder.reference, params)
+            self._reference = params
+        critic = plan.critic.read_params() if plan.critic else None
+        self.state = self._learner.init(params, critic=critic, seed=run.seed)
+        del params, critic
+        steps = run.algorithm.critics.warm_up if run.algorithm.critics else 0
+        phase = WarmUp("critic", steps, self._source.spare, plan.supply.shape)
+        yield from self._warm_up(phase, self._learner.update_critics, poll)
+        self._source.publish(self.state.params, 0)
+
+    def advance(self, sampling: Poll, updating: Poll) -> Outcome:
         """One step. If a poll raises, nothing that `save` writes has changed."""
         began, source_state = time.perf_counter(), self._source.state()
         groups = self._source.take(sampling)
@@ -60,7 +75,7 @@ class Trainer:
         try:
             self.state, learned = self._learner.update(
                 self.state,
-                collate(groups, prompt_length=self._prompt_length),
+                collate(groups, self._plan.supply.shape),
                 reference=self._reference,
                 seed=(self._plan.run.seed, self.step),
                 poll=updating,
@@ -74,51 +89,48 @@ class Trainer:
         seconds = {"seconds": time.perf_counter() - began, "rollout_seconds": sampled - began}
         return {"step": self.step, **seconds, **drawn, **learned}, groups
 
-    def evaluate(self, poll: Poll) -> list[Group]:
-        """Uses the same randomness at every step, so that differences come from the weights."""
-        run = self._plan.run
-        episodes = replace(
-            self._episodes,
-            sampling=run.evaluation.sampling(run.sampling),
-            samples=run.evaluation.samples,
-            seed=_EVALUATION_SEED + run.seed,
-        )
-        return episodes.run(dict(enumerate(self._plan.held_out)), poll)
+    def evaluate(self, poll: Poll) -> Outcome:
+        """The reward of replies that were sampled, and the loss on those that were given."""
+        groups = self._source.held_out(poll)
+        result = evaluation_metrics(groups)
+        if given := [group for group in groups if not group.sampled]:
+            batch = collate(given)
+            result |= self._learner.measure(self.state, batch, reference=self._reference, poll=poll)
+            result["examples"] += len(given)
+        return result, groups
 
     def save(self) -> None:
         if self.step:
-            # As a list, since an optimiser without state has no array for Orbax to store.
-            trees = {
-                "params": self.state.params,
-                "optimizer": jax.tree.leaves(self.state.opt_state),
-            }
-            trees = {name: tree for name, tree in trees.items() if tree}
-            self.checkpoints.save(self.step, trees, {"source": self._source.state()})
+            progress = {"source": self._source.state()}
+            self.checkpoints.save(self.step, storage.state_items(self.state), progress)
 
-    def _begin(self) -> tuple[TrainState, Params | None]:
-        folder, params = self._plan.folder, self._plan.origin.read_params()
-        self._record_settings()
-        shutil.rmtree(folder.model, ignore_errors=True)  # An earlier start may have had another.
-        copy_description(self._plan.origin.model.folder, folder.model)
-        if not self._learner.needs.reference:
-            return self._learner.init(params), None
-        # The run keeps its own copy, because the model that it began with may change or vanish.
-        write_tree(folder.reference, params)
-        return self._learner.init(params), params
+    def _edit(self, request: Request, step: int) -> Request:
+        run = self._plan.run
+        for prompter in run.prompters:
+            request = prompter.edit(
+                self._fitted[prompter.name], request, step / run.steps, run.samples
+            )
+        return request
 
-    def _resume(self) -> tuple[TrainState, Params | None]:
-        folder, shapes = self._plan.folder, self._learner.state_shapes
-        saved = folder.checkpoints / str(self.step)
-        leaves, structure = jax.tree.flatten(shapes.opt_state)
-        opt_state = jax.tree.unflatten(
-            structure, read_tree(saved / "optimizer", leaves) if leaves else []
-        )
-        state = TrainState(self._plan.origin.read_params(), opt_state)
+    def _warm_up(self, phase: WarmUp, update: Callable[..., Any], poll: Poll) -> Iterator[Outcome]:
+        for step in range(phase.steps):
+            self._source.publish(self.state.params, 0)
+            groups, seed = phase.groups(step, poll), (self._plan.run.seed, step)
+            self.state, metrics = update(
+                self.state,
+                collate(groups, phase.shape),
+                reference=self._reference,
+                seed=seed,
+                poll=poll,
+            )
+            yield metrics | {"name": phase.name, "step": step + 1, "steps": phase.steps}, groups
+
+    def _resume(self) -> None:
+        plan, shapes = self._plan, self._learner.state_shapes
+        saved = plan.folder.checkpoints / str(self.step)
+        self.state = storage.read_state(saved, plan.origin.read_params(), shapes)
         self._source.restore(read_progress(saved)["source"])
-        self._record_settings()
-        needed = self._learner.needs.reference
-        return state, read_tree(folder.reference, shapes.params) if needed else None
-
-    def _record_settings(self) -> None:
-        self._plan.folder.write_manifest(self._plan.manifest)
-        write_text(self._plan.folder.config, self._plan.recorded.text)
+        self._source.publish(self.state.params, self.step)
+        self._fitted = {p.name: plan.folder.read_fitted(p.name) for p in plan.run.prompters}
+        if self._learner.needs.reference:
+            self._reference = read_tree(plan.folder.reference, shapes.params)

@@ -1,0 +1,82 @@
+"""The settings of critics, and the stages that use their values."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxrl4llm import advantages
+from jaxrl4llm.algorithms.shaping import token_rewards
+from jaxrl4llm.base.batch import Batch
+from jaxrl4llm.base.errors import require, require_at_least, require_shares
+
+
+@dataclass(frozen=True)
+class Critics:
+    """Language models with a value head. Each minimises `losses.value` over its own tokens.
+
+    Attributes:
+        optimizer: Any Optax optimiser. Each critic has its own state.
+        model: What they start from; by default the policy. It must have the policy's tokenizer.
+        layers: Keeps only the model's first layers.
+        count: Every critic scores every reply, but each group's replies are dealt out among them
+            for training, as in AsyPPO (arXiv:2510.01656).
+        warm_up: Batches that train only the critics, before step 1.
+        clip: How far a value may move within a step before its gradient stops.
+    """
+
+    optimizer: optax.GradientTransformation
+    model: str | None = None
+    layers: int | None = None
+    count: int = 1
+    warm_up: int = 5
+    clip: float | None = 0.5
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "layers", "count")
+        require_at_least(0, self, "warm_up", "clip")
+
+
+def gae(batch: Batch, *, gamma: float = 1.0, lam: float = 1.0) -> Batch:
+    """Writes `advantages` and `returns`, by `advantages.gae` on the critics' mean value.
+
+    A reply that runs out of budget has ended, since the limit is part of the task.
+    """
+    require_shares("gae", gamma=gamma, lam=lam)
+    values = batch["values"].mean(axis=1)
+    gains, returns = advantages.gae(token_rewards(batch), values, batch.mask, gamma=gamma, lam=lam)
+    variance, left = (batch.mean((x - batch.mean(x)) ** 2) for x in (returns, gains))
+    return batch.with_columns(advantages=gains, returns=returns).with_metrics(
+        value=batch.mean(values),
+        explained_variance=jnp.where(variance > 0, 1 - left / variance, jnp.nan),
+    )
+
+
+def mask_by_agreement(batch: Batch, *, agreed: float = 0.2, disputed: float = 0.2) -> Batch:
+    """AsyPPO's two masks, from the deviation of the critics' values (arXiv:2510.01656).
+
+    Tokens are ranked over the whole batch, with ties broken at random. They stay in the averages'
+    denominators.
+
+    Args:
+        batch: With `advantages`.
+        agreed: The share of tokens, those where critics differ least, whose advantage becomes 0.
+        disputed: The share, where they differ most, that gets 0 in the column `entropy_weights`.
+    """
+    require_shares("mask_by_agreement", agreed=agreed, disputed=disputed)
+    require(
+        batch["values"].shape[1] > 1 or agreed == disputed == 0,
+        "mask_by_agreement compares critics, but there is one; set Critics.count to 2 or more.",
+    )
+    spread = batch["values"].std(axis=1)
+
+    def top(scores: jax.Array, fraction: float) -> jax.Array:
+        scores, mask, noise = (x.reshape(1, -1) for x in (scores, batch.mask, batch["noise"]))
+        chosen = advantages.top_fraction(scores, mask, fraction=fraction, tiebreak=noise)
+        return chosen.reshape(spread.shape)
+
+    return batch.with_columns(
+        advantages=jnp.where(top(-spread, agreed), 0, batch["advantages"]),
+        entropy_weights=1.0 - top(spread, disputed),
+    ).with_metrics(critic_spread=batch.mean(spread))

@@ -1,0 +1,53 @@
+"""Terms on the pairs that `pair_up` marks.
+
+A pair's loss stands on each of its tokens, so `seq_mean_token_mean` makes the mean over pairs.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl4llm.algorithms.algorithm import Outputs
+from jaxrl4llm.algorithms.marks import whole_groups
+from jaxrl4llm.algorithms.terms import Term
+from jaxrl4llm.base.batch import Batch
+from jaxrl4llm.base.errors import require_positive, require_shares
+from jaxrl4llm.losses.preference import logistic, shortfall
+
+
+@whole_groups
+def dpo(batch: Batch, outputs: Outputs, *, beta: float = 0.1, smoothing: float = 0.0) -> Term:
+    """`losses.dpo`."""
+    require_positive("dpo", beta=beta)
+    require_shares("dpo", smoothing=smoothing)
+    lead = _lead(batch, outputs.logp - batch["ref_logp"], per_token=False)
+    return _term(batch, logistic(beta * lead, smoothing), lead)
+
+
+@whole_groups
+def ipo(batch: Batch, outputs: Outputs, *, beta: float = 0.1, per_token: bool = True) -> Term:
+    """`losses.ipo`; on each reply's mean log-ratio, as in TRL, or else on its sum."""
+    require_positive("ipo", beta=beta)
+    lead = _lead(batch, outputs.logp - batch["ref_logp"], per_token=per_token)
+    return _term(batch, shortfall(lead, beta), lead)
+
+
+@whole_groups
+def simpo(batch: Batch, outputs: Outputs, *, beta: float = 2.0, margin: float = 0.5) -> Term:
+    """`losses.simpo`. It loads no reference."""
+    require_positive("simpo", beta=beta)
+    lead = _lead(batch, outputs.logp, per_token=True)
+    return _term(batch, logistic(beta * lead - margin), lead)
+
+
+def _lead(batch: Batch, scores: jax.Array, *, per_token: bool) -> jax.Array:
+    """`[B]` the chosen reply's score less the rejected one's, on both rows of each pair."""
+    totals = jnp.where(batch.mask, scores, 0).sum(axis=1)
+    if per_token:
+        totals /= jnp.maximum(batch.mask.sum(axis=1), 1)
+    pairs = batch.group_ids[:, None] == batch.group_ids
+    return jnp.where(pairs, batch["preference"] * totals, 0).sum(axis=1)
+
+
+def _term(batch: Batch, loss: jax.Array, lead: jax.Array) -> Term:
+    accuracy = 0.5 + 0.5 * jnp.sign(lead)
+    return loss[:, None] * batch.mask, {"pair_accuracy": accuracy, "pair_margin": lead}

@@ -1,0 +1,107 @@
+"""From groups of episodes to a `Batch`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl4llm.base.batch import Batch
+from jaxrl4llm.base.errors import require
+from jaxrl4llm.base.records import Completion, Group, Request, Sampling
+
+_FILLER = Completion(Request((), (0,), Sampling(1)), (), (), (), "stop")
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """The least size of a `Batch`. When every step has the same, nothing compiles twice.
+
+    Attributes:
+        groups: Groups, counting those of filler.
+        rows: Replies, likewise.
+        prompt_length: By default, the next power of two that holds the prompts.
+        reply_length: By default, the largest budget.
+        embeddings: The `(E, D)` of each row's embeddings.
+    """
+
+    groups: int = 1
+    rows: int = 0
+    prompt_length: int = 0
+    reply_length: int = 0
+    embeddings: tuple[int, int] = (0, 0)
+
+
+class _Row(NamedTuple):
+    group: int
+    episode: int
+    reply: Completion
+    reward: float | None
+
+
+def collate(groups: Sequence[Group], shape: BatchShape = BatchShape()) -> Batch:
+    """Lays out the groups that were kept. Episodes without a reward become filler rows."""
+    rows = _rows([group for group in groups if group.kept], shape)
+    require(rows, "there are no episodes to collate; pass at least one group with a reply.")
+    replies = [row.reply for row in rows]
+    requests = [reply.request for reply in replies]
+    longest = max(len(request.prompt) for request in requests)
+    prompt_width = max(shape.prompt_length or 1 << (longest - 1).bit_length(), longest)
+    width = max(shape.reply_length, *(request.sampling.max_new_tokens for request in requests))
+    lengths = np.array([len(row.reply.tokens) * (row.reward is not None) for row in rows])
+    return Batch(
+        prompts=_pad([request.prompt for request in requests], prompt_width, np.int32),
+        prompt_lengths=np.array([len(request.prompt) for request in requests], np.int32),
+        embeddings=_stack([request.embeddings for request in requests], shape.embeddings),
+        tokens=_pad([reply.tokens for reply in replies], width, np.int32),
+        mask=np.arange(width) < lengths[:, None],
+        behavior_logp=_pad([reply.logp for reply in replies], width, np.float32),
+        versions=_pad([reply.versions for reply in replies], width, np.int32),
+        temperatures=np.array([r.sampling.temperature or 1.0 for r in requests], np.float32),
+        truncated=np.array([reply.finish == "length" for reply in replies]),
+        rewards=np.array([row.reward or 0.0 for row in rows], np.float32),
+        group_ids=np.array([row.group for row in rows], np.int32),
+        episode_ids=np.array([row.episode for row in rows], np.int32),
+    )
+
+
+def shape_for(groups: Sequence[Group], count: int) -> BatchShape:
+    """A shape that holds any `count` of the groups."""
+    replies = [turn.completion for group in groups for turn in group.turns]
+    return BatchShape(
+        groups=count,
+        rows=count * max(len(group.turns) for group in groups),
+        prompt_length=max(len(reply.request.prompt) for reply in replies),
+        reply_length=max(reply.request.sampling.max_new_tokens for reply in replies),
+    )
+
+
+def _rows(groups: Sequence[Group], shape: BatchShape) -> list[_Row]:
+    episodes = [(g, episode) for g, group in enumerate(groups) for episode in group.trajectories]
+    rows = [
+        _Row(g, e, turn.completion, None if episode.reward is None else turn.score.value)
+        for e, (g, episode) in enumerate(episodes)
+        for turn in episode.turns
+    ]
+    # Filler makes up the missing groups too, since their number decides the learner's shapes.
+    missing = range(len(groups), shape.groups) or [len(groups) - 1]
+    return rows + [
+        _Row(missing[n % len(missing)], len(episodes) + n, _FILLER, None)
+        for n in range(shape.rows - len(rows))
+    ]
+
+
+def _pad(rows: Sequence[Sequence[float]], width: int, dtype: type) -> np.ndarray:
+    padded: np.ndarray = np.zeros((len(rows), width), dtype)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return padded
+
+
+def _stack(matrices: Sequence[Any], least: tuple[int, int]) -> np.ndarray:
+    given = {row: matrix for row, matrix in enumerate(matrices) if matrix is not None}
+    size = np.max([least, *map(np.shape, given.values())], axis=0)
+    stacked = np.zeros((len(matrices), *size), np.float32)
+    for row, matrix in given.items():
+        stacked[row, : len(matrix)] = matrix
+    return stacked

@@ -1,0 +1,82 @@
+"""Reads the replies that a data set gives: demonstrations, and pairs of preferences."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxrl4llm.base.errors import require
+from jaxrl4llm.base.records import Prompt, as_messages
+from jaxrl4llm.data.examples import check_messages
+
+_REPLY_COLUMNS = ("completion", "solution", "answer")
+
+
+class Exchange(NamedTuple):
+    prompt: Prompt
+    reply: str
+
+
+class Episode(NamedTuple):
+    exchanges: list[Exchange]
+    reward: float
+
+
+def demonstration(row: Mapping[str, Any], place: str) -> list[Episode]:
+    """One episode, with an exchange for each of the assistant's messages after the prompt."""
+    if row.get("messages") is not None:
+        exchanges = _replies(check_messages(row["messages"], f"{place}, column 'messages', is"), 1)
+        require(exchanges, f"{place} has no reply to learn from; add one with role 'assistant'.")
+        return [Episode(exchanges, 1.0)]
+    column = reply_column(row)
+    require(
+        column,
+        f"{place} has no reply to learn from among its columns {list(row)}; add 'completion', "
+        "or give the whole chat as 'messages'.",
+    )
+    return [Episode(_exchanges(row, column or "", place), 1.0)]
+
+
+def preference(row: Mapping[str, Any], place: str) -> list[Episode]:
+    """The chosen episode, with reward 1, and the rejected one, with 0."""
+    for column in ("chosen", "rejected"):
+        require(
+            row.get(column) is not None,
+            f"{place} has no {column!r} among its columns {list(row)}; a preference needs "
+            "'prompt', 'chosen' and 'rejected'.",
+        )
+    chosen, rejected = (_exchanges(row, column, place)[-1] for column in ("chosen", "rejected"))
+    require(
+        as_messages(chosen.prompt) == as_messages(rejected.prompt),
+        f"{place} has chats that differ before their last message; make that the only difference.",
+    )
+    return [Episode([chosen], 1.0), Episode([chosen._replace(reply=rejected.reply)], 0.0)]
+
+
+def reply_column(row: Mapping[str, Any]) -> str | None:
+    # Data frames mark a gap with NaN.
+    return next((name for name in _REPLY_COLUMNS if not _is_gap(row.get(name))), None)
+
+
+def _is_gap(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def _exchanges(row: Mapping[str, Any], column: str, place: str) -> list[Exchange]:
+    """From text, from messages that go on from the prompt, or from a whole chat."""
+    value, place = row[column], f"{place}, column {column!r},"
+    if isinstance(value, str | numbers.Number) and not _is_gap(value):
+        return [Exchange(row["prompt"], str(value))]
+    chat = check_messages(value, f"{place} is", "neither text nor")
+    require(
+        chat[-1]["role"] == "assistant", f"{place} must end in a message with role 'assistant'."
+    )
+    if chat[0]["role"] != "assistant":
+        return _replies(chat, len(chat) - 1)
+    prompt = as_messages(row["prompt"])
+    first, *later = _replies([*prompt, *chat], len(prompt))
+    return [first._replace(prompt=row["prompt"]), *later]
+
+
+def _replies(chat: Sequence[Mapping[str, Any]], start: int) -> list[Exchange]:
+    places = [n for n in range(start, len(chat)) if chat[n]["role"] == "assistant"]
+    return [Exchange(chat[:n], chat[n]["content"]) for n in places]

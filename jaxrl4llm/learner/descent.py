@@ -1,0 +1,105 @@
+"""One model's gradient descent: the compiled steps, and the host loop over micro-batches."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh
+
+from jaxrl4llm.base.batch import Batch
+from jaxrl4llm.base.protocols import Params, Poll, no_poll
+from jaxrl4llm.learner import steps
+from jaxrl4llm.learner.packing import Layout, pack
+from jaxrl4llm.learner.programs import Programs
+from jaxrl4llm.learner.steps import Objective, Weights
+from jaxrl4llm.learner.tally import Tally
+from jaxrl4llm.sharding.rules import param_shardings, replicated
+
+
+class Descent:
+    """Holds programs and no weights, so one serves every model of the same shape.
+
+    Attributes:
+        shapes: The `Weights` as shapes with shardings.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        params: Params,
+        mesh: Mesh,
+        optimizer: optax.GradientTransformation,
+        max_norm: float | None,
+    ) -> None:
+        def initial(params: Params) -> Weights:
+            return Weights(jax.tree.map(jnp.copy, params), optimizer.init(params))
+
+        shapes = jax.eval_shape(initial, params)
+        placed, whole = param_shardings(shapes, mesh), replicated(mesh)
+        self.shapes: Weights = jax.tree.map(
+            lambda leaf, at: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=at),
+            shapes,
+            placed,
+        )
+        self._init = jax.jit(initial, out_shardings=placed)
+        self._zeros = jax.jit(partial(jax.tree.map, jnp.zeros_like), out_shardings=placed.params)
+        accumulate = jax.jit(
+            partial(steps.accumulate, objective),
+            static_argnums=0,
+            donate_argnums=2,
+            out_shardings=(placed.params, whole),
+        )
+        self._accumulate = Programs(accumulate, mesh)
+        self._measure = Programs(jax.jit(objective, static_argnums=0, out_shardings=whole), mesh)
+        self._apply = jax.jit(
+            partial(steps.apply, optimizer, max_norm),
+            donate_argnums=0,
+            out_shardings=(placed, whole),
+        )
+
+    def init(self, params: Params) -> Weights:
+        """With its own copy of `params`."""
+        return Weights(*self._init(params))
+
+    def update(
+        self,
+        weights: Weights,
+        batch: Batch,
+        rows: np.ndarray,
+        layout: Layout,
+        tally: Tally,
+        poll: Poll = no_poll,
+    ) -> Weights:
+        """One update from the `[B]` selection. It consumes `weights`, unless `poll` raises."""
+        run = self._accumulate.prepare(layout, batch, self.shapes.params, self.shapes.params)
+        micros, loss = pack(batch, rows, layout), 0.0
+        grads = self._zeros(weights.params)
+        for done, micro in enumerate(micros):
+            poll(done / len(micros))
+            grads, results = run(micro, weights.params, grads)
+            loss += _count(results, tally)
+            tally.tokens += int(micro.batch.mask.sum())
+        weights, norm = self._apply(weights, grads)
+        tally.add_update(loss, float(norm))
+        return weights
+
+    def measure(
+        self, params: Params, batch: Batch, layout: Layout, tally: Tally, poll: Poll
+    ) -> None:
+        """Adds the batch's loss to `tally`, without a gradient."""
+        layout = layout._replace(lengths=(layout.length,))
+        run = self._measure.prepare(layout, batch, self.shapes.params)
+        micros, loss = pack(batch, batch.valid, layout), 0.0
+        for done, micro in enumerate(micros):
+            poll(done / len(micros))
+            loss += _count(run(micro, params), tally)
+        tally.add({"loss": (loss, 1)})
+
+
+def _count(results: Any, tally: Tally) -> float:
+    loss, sums = jax.device_get(results)
+    tally.add(sums)
+    return float(loss)

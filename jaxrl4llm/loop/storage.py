@@ -1,0 +1,49 @@
+"""What a run keeps in its folder so that it needs nothing else to go on."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxrl4llm.base.files import write_text
+from jaxrl4llm.base.protocols import Params
+from jaxrl4llm.checkpoint.store import read_tree
+from jaxrl4llm.learner.learner import TrainState
+from jaxrl4llm.loop.plan import Plan
+from jaxrl4llm.models.hub import copy_description
+
+# A checkpoint's items besides `params`, and the field of `TrainState` in each.
+_ITEMS = {"optimizer": "opt_state", "critics": "critics", "stages": "memory"}
+
+
+def record_settings(plan: Plan) -> None:
+    plan.folder.write_manifest(plan.manifest)
+    write_text(plan.folder.config, plan.recorded.text)
+
+
+def describe_models(plan: Plan) -> None:
+    folder = plan.folder
+    for path in (
+        folder.model,
+        folder.critic,
+        folder.fitted,
+    ):  # An earlier start may have left some.
+        shutil.rmtree(path, ignore_errors=True)
+    copy_description(plan.origin.model.folder, folder.model)
+    if plan.critic:
+        copy_description(plan.critic.model.folder, folder.critic)
+
+
+def state_items(state: TrainState) -> dict[str, Any]:
+    """As lists of leaves, and only if they have any, since Orbax cannot store an empty tree."""
+    leaves = {name: jax.tree.leaves(getattr(state, field)) for name, field in _ITEMS.items()}
+    return {"params": state.params} | {name: found for name, found in leaves.items() if found}
+
+
+def read_state(checkpoint: Path, params: Params, shapes: TrainState) -> TrainState:
+    def read(name: str, field: str) -> Any:
+        leaves, structure = jax.tree.flatten(getattr(shapes, field))
+        return jax.tree.unflatten(structure, read_tree(checkpoint / name, leaves) if leaves else [])
+
+    return TrainState(params, **{field: read(name, field) for name, field in _ITEMS.items()})
