@@ -8,7 +8,7 @@ TORCH_VENV ?= .venv-torch
 BIN := $(VENV)/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint format parity bench
+.PHONY: demo test lint format parity bench compare
 
 demo: $(VENV)/installed
 	$(BIN)/jaxrl4llm train quickstart $(ARGS)
@@ -32,6 +32,9 @@ parity: $(VENV)/installed $(TORCH_VENV)/installed
 
 bench: $(VENV)/installed $(TORCH_VENV)/installed
 	$(BIN)/python -m benchmarks.compare --data '$(DATA)' --trl-python $(TORCH_VENV)/bin/python $(ARGS)
+
+compare: $(VENV)/installed-dev
+	$(BIN)/python -m experiments.compare $(ARGS)
 
 $(VENV)/installed: pyproject.toml
 	@test -n '$(PYTHON)' || { echo 'Python 3.11 or newer is needed; install it or set PYTHON=.'; exit 2; }

@@ -1,0 +1,53 @@
+"""The table and the plot: means over seeds, with Student's 95% intervals."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from scipy import stats
+
+# Held-out accuracy by step.
+Curve = dict[int, float]
+Curves = Mapping[str, Sequence[Curve]]
+
+
+def interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean over the first axis, and its interval's radius."""
+    return values.mean(axis=0), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+
+
+def table(curves: Curves) -> str:
+    """Differences from the first method are paired by seed, which fixes the order of the data."""
+    arrays = _arrays(curves)
+    name, baseline = next(iter(arrays.items()))
+    lines = [f"| Recipe | Step 0 | Last step | Against `{name}` |", "|---|---|---|---|"]
+    for method, values in arrays.items():
+        cells = ["{:.3f} ± {:.3f}".format(*interval(values[:, column])) for column in (0, -1)]
+        gain = "{:+.3f} ± {:.3f}".format(*interval(values[:, -1] - baseline[:, -1]))
+        lines.append(f"| `{method}` | {' | '.join(cells)} | {'' if method == name else gain} |")
+    return "\n".join(lines)
+
+
+def plot(curves: Curves, path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for (method, values), marker in zip(_arrays(curves).items(), "osD^vP", strict=False):
+        steps, (mean, radius) = list(curves[method][0]), interval(values)
+        (line,) = axes.plot(steps, mean, marker=marker, markersize=4, label=method)
+        axes.fill_between(
+            steps, mean - radius, mean + radius, color=line.get_color(), alpha=0.12, lw=0
+        )
+    axes.set(xlabel="Step", ylabel="Held-out accuracy", ylim=(0, 1))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="upper left")
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "comparison"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def _arrays(curves: Curves) -> dict[str, np.ndarray]:
+    return {
+        name: np.array([list(curve.values()) for curve in runs]) for name, runs in curves.items()
+    }
