@@ -136,6 +136,24 @@ def test_a_palette_that_gives_no_prefix_is_the_baseline(flags, finished, tmp_pat
     assert_trees_close(jax.device_get(run.params), finished.params, atol=1e-4)
 
 
+def test_the_samples_that_a_warm_up_imitates_do_not_drift_with_it(flags, tmp_path):
+    def warm_up_replies(lr):
+        seen = []
+        changes = {"lr": lr, "steps": 1, "eval_every": 0, "out": tmp_path / str(lr)}
+        changes["reward"] = lambda completion: seen.append(completion) or 0
+        bindings = [
+            SHORT_ROWS,
+            "Palette.length = 2",
+            "Palette.warm_up = 2",
+            "Palette.vae_steps = 50",
+        ]
+        jaxrl4llm.train("palette", **flags | changes, bindings=bindings)
+        return sorted(seen[:24]), sorted(seen[24:])
+
+    (still, after_still), (moved, after_moved) = map(warm_up_replies, (0.0, 0.1))
+    assert still == moved and after_still != after_moved
+
+
 def test_steering_draws_prefixes_that_resemble_the_domain(run, policy):
     table = np.asarray(policy.params["embedding"])
     for rows, near, far in zip(DOMAINS, b"aZ", b"Za", strict=True):

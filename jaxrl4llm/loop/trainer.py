@@ -113,8 +113,9 @@ class Trainer:
         return request
 
     def _warm_up(self, phase: WarmUp, update: Callable[..., Any], poll: Poll) -> Iterator[Outcome]:
+        # Only once: a policy that imitates its own newest samples drifts, with nothing to hold it.
+        self._source.publish(self.state.params, 0)
         for step in range(phase.steps):
-            self._source.publish(self.state.params, 0)
             groups, seed = phase.groups(step, poll), (self._plan.run.seed, step)
             self.state, metrics = update(
                 self.state,
