@@ -52,10 +52,8 @@ def step_seconds(data: str, steps: int) -> dict[str, float]:
         "grpo": rl.Learner(model, grpo, updates),
         "attention": rl.Learner(model, credited, updates),
     }
-    state, seconds = (
-        learners["grpo"].init(policy.params),
-        dict.fromkeys(["sampling", *learners], 0.0),
-    )
+    state = learners["grpo"].init(policy.params)
+    seconds = dict.fromkeys(["sampling", *learners], 0.0)
     for step in range(steps):
         began = time.perf_counter()
         own = prompts[step * workload.PROMPTS : (step + 1) * workload.PROMPTS]
@@ -64,6 +62,7 @@ def step_seconds(data: str, steps: int) -> dict[str, float]:
         )
         seconds["sampling"] += time.perf_counter() - began
         for name, learner in learners.items():
+            state = state._replace(memory=learner.state_shapes.memory)
             if not step:  # Compiles.
                 state, _ = learner.update(state, batch.keep(np.arange(rows) < 2))
             began = time.perf_counter()
