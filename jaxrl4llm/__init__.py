@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from jaxrl4llm.learner.learner import Learner
     from jaxrl4llm.learner.settings import Updates
     from jaxrl4llm.loop.policy import Policy, load
+    from jaxrl4llm.rewards.workers import Workers
     from jaxrl4llm.rollout.scheduler import Sampler
     from jaxrl4llm.rollout.sizing import Rollout
 
@@ -49,6 +50,7 @@ __all__ = [
     "Turn",
     "Updates",
     "UsageError",
+    "Workers",
     "collate",
     "load",
     "register",
@@ -65,6 +67,7 @@ _HOMES = {
     "learner.learner": "Learner",
     "learner.settings": "Updates",
     "loop.policy": "Policy load",
+    "rewards.workers": "Workers",
     "rollout.scheduler": "Sampler",
     "rollout.sizing": "Rollout",
 }

@@ -1,7 +1,8 @@
-"""`jaxrl4llm.train`: the `train` command as a function."""
+"""The commands `train` and `check`, as functions."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.checkpoint.folder import RunFolder
 from jaxrl4llm.config.build import build_run
 from jaxrl4llm.loop.compilation import enable_compilation_cache
-from jaxrl4llm.loop.plan import make_plan
+from jaxrl4llm.loop.overview import rehearse
+from jaxrl4llm.loop.plan import Plan, make_plan
 from jaxrl4llm.loop.policy import Policy
 from jaxrl4llm.models.model import Model
 
@@ -43,15 +45,30 @@ def train(
         *recipes: Shipped names or paths to gin files, layered left to right.
         bindings: Any other settings, as in `["ppo_clip.clip_high = 0.28"]`.
         **flags: The command's flags, as in `max_new_tokens=64`. `data` and `eval_data` may also
-            be rows, and `reward` a function.
+            be rows, `reward` a function, and `executor` runs the rewards.
 
     Raises:
         UsageError: Before step 1, for a mistake in the input.
         RunFailed: After saving, when the reward or the gradient keeps failing.
     """
+    with _planned(recipes, flags, bindings) as plan:
+        from jaxrl4llm.loop.loop import execute  # Orbax is slow to import; mistakes come first.
+
+        return TrainedRun(plan.origin.model, execute(plan), plan.folder)
+
+
+def check(
+    *recipes: str | os.PathLike[str], bindings: str | Sequence[str] = (), **flags: Any
+) -> Iterator[str]:
+    """Everything short of training. It yields the lines of a report, and writes nothing."""
+    with _planned(recipes, flags, bindings) as plan:
+        yield from rehearse(plan)
+
+
+@contextmanager
+def _planned(recipes: Sequence[Any], flags: Any, bindings: str | Sequence[str]) -> Iterator[Plan]:
     enable_compilation_cache()
     lines = [bindings] if isinstance(bindings, str) else bindings
-    plan = make_plan(*build_run([os.fspath(recipe) for recipe in recipes], flags, lines))
-    from jaxrl4llm.loop.loop import execute  # Orbax is slow to import; mistakes are found first.
-
-    return TrainedRun(plan.origin.model, execute(plan), plan.folder)
+    run, recorded = build_run([os.fspath(recipe) for recipe in recipes], flags, lines)
+    with ExitStack() as cleanup:
+        yield make_plan(run, recorded, cleanup)

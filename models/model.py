@@ -1,6 +1,6 @@
 """A model's description: everything but its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from jaxrl4llm.base.errors import require, unknown
 from jaxrl4llm.base.files import read_json
-from jaxrl4llm.base.records import Prompt
+from jaxrl4llm.base.records import Chat, Prompt
 from jaxrl4llm.models.config import DecoderConfig, parse_config
 from jaxrl4llm.models.decoder import Decoder
 from jaxrl4llm.models.tokenizer import Tokenizer
@@ -22,6 +22,9 @@ class Model:
     decoder: Decoder
     tokenizer: Tokenizer
     folder: Path
+
+    def with_chat(self, chat: Chat) -> "Model":
+        return replace(self, tokenizer=self.tokenizer.with_chat(chat))
 
     def encode(self, prompt: Prompt, max_new_tokens: int, prefix: int = 0) -> tuple[int, ...]:
         """The prompt's tokens. One that leaves no room for the reply is refused, never cut.

@@ -1,7 +1,9 @@
 """A model's own tokenizer, chat template and stop ids."""
 
+import copy
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,8 +13,10 @@ import tokenizers
 
 from jaxrl4llm.base.errors import UsageError, require
 from jaxrl4llm.base.files import read_json, read_text
-from jaxrl4llm.base.records import Prompt, as_messages
+from jaxrl4llm.base.records import Chat, Prompt, as_messages
 from jaxrl4llm.models.template import compile_template
+
+_log = logging.getLogger(__name__)
 
 
 class Tokenizer:
@@ -21,6 +25,7 @@ class Tokenizer:
     Attributes:
         vocabulary: Each token's id.
         size: One more than the largest id.
+        chat: How prompts are put to the model.
         stop_ids: Every end-of-sequence id that any of the model's files names.
     """
 
@@ -33,22 +38,38 @@ class Tokenizer:
             for name, token in settings.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        self._template = _load_template(folder, settings)
+        self._source, self._template = _load_template(folder, settings)
+        self.chat = Chat()
         self.vocabulary: dict[str, int] = self._codec.get_vocab()
         self.size = max(self.vocabulary.values()) + 1
         self.stop_ids = self._find_stop_ids(folder)
 
+    def with_chat(self, chat: Chat) -> "Tokenizer":
+        for name in chat.arguments:
+            require(
+                name not in ("messages", "add_generation_prompt"),
+                f"the chat template's {name} is not for setting; remove it from --chat-args.",
+            )
+            if chat.plain or not re.search(rf"\b{re.escape(name)}\b", self._source):
+                _log.warning("no chat template reads %r, so it has no effect.", name)
+        changed = copy.copy(self)
+        vars(changed).pop("_turn_ending", None)
+        changed.chat = chat
+        return changed
+
     def encode_prompt(self, prompt: Prompt) -> tuple[int, ...]:
         """Tokens that ask for the next reply. Text is a user's message, if there is a template."""
-        if self._template is None:
-            require(
-                isinstance(prompt, str),
-                "the prompt is a list of messages but the model has no chat template; "
-                "use plain text, or put a chat_template.jinja in the model's folder.",
-            )
-            return self._encode(str(prompt), add_special_tokens=True)
+        messages = list(as_messages(prompt))
+        if self.chat.system is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self.chat.system})
+        if self._is_plain:
+            return self._encode(_transcript(messages), add_special_tokens=True)
         # The template writes its own special tokens; adding them here would double the first.
-        return self.encode_text(self._render(as_messages(prompt), ask=True))
+        return self.encode_text(self._render(messages, ask=True))
+
+    def defused(self, text: str) -> str:
+        """Text in which no special token can be read, so that it cannot end its own message."""
+        return self._control_tokens.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)
 
     def encode_reply(self, text: str) -> tuple[int, ...]:
         """The tokens that the model would have to draw to give `text` and end its turn."""
@@ -78,11 +99,20 @@ class Tokenizer:
         body = tokens[:-1] if tokens and tokens[-1] in self.stop_ids else tokens
         return self._decode(body)
 
+    @property
+    def _is_plain(self) -> bool:
+        return self._template is None or self.chat.plain
+
+    @cached_property
+    def _control_tokens(self) -> re.Pattern[str]:
+        marks = [t for t in self.vocabulary if re.fullmatch(r"<[|\uff5c/\w].*>|\[/?[A-Z_]+\]", t)]
+        return re.compile("|".join(map(re.escape, marks)) or "(?!)")
+
     @cached_property
     def _turn_ending(self) -> tuple[int, ...]:
         """What the template puts after a reply, up to a stop token; or else just such a token."""
         mark, after = "The reply.", ""
-        if self._template is not None:
+        if not self._is_plain:
             chat = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": mark}]
             after = self._render(chat, ask=False).partition(mark)[2]
         tokens = self.encode_text(after)
@@ -92,9 +122,8 @@ class Tokenizer:
     def _render(self, messages: Prompt, *, ask: bool) -> str:
         assert self._template is not None
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=ask, tools=None, **self._special
-            )
+            names = {"tools": None, **self._special, **self.chat.arguments}
+            return self._template.render(messages=messages, add_generation_prompt=ask, **names)
         except (jinja2.TemplateError, TypeError) as error:
             raise UsageError(f"the model's chat template refuses the prompt: {error}") from error
 
@@ -111,6 +140,14 @@ class Tokenizer:
             ids = _optional_json(folder / name).get("eos_token_id")
             found += ids if isinstance(ids, list) else [ids]
         return tuple(sorted({token for token in found if token is not None}))
+
+
+def _transcript(messages: Sequence[Mapping[str, Any]]) -> str:
+    """For a model without a template. Speakers are named only where there is a dialogue."""
+    if all(message["role"] != "assistant" for message in messages):
+        return "\n\n".join(message["content"] for message in messages)
+    lines = [f"{message['role'].capitalize()}: {message['content']}" for message in messages]
+    return "\n\n".join([*lines, "Assistant:"])
 
 
 def _load_codec(path: Path) -> tuple[Any, dict[str, None]]:
@@ -131,13 +168,13 @@ def _load_codec(path: Path) -> tuple[Any, dict[str, None]]:
     return codec, {}
 
 
-def _load_template(folder: Path, settings: dict[str, Any]) -> jinja2.Template | None:
+def _load_template(folder: Path, settings: dict[str, Any]) -> tuple[str, jinja2.Template | None]:
     file = folder / "chat_template.jinja"
     source = read_text(file) if file.is_file() else settings.get("chat_template")
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}.get("default")
     try:
-        return compile_template(source) if source else None
+        return (source, compile_template(source)) if source else ("", None)
     except jinja2.TemplateSyntaxError as error:
         raise UsageError(
             f"the chat template in {folder} is broken ({error}); repair it."

@@ -1,15 +1,16 @@
 """Continuous batching: the host side of sampling, stepped by its caller."""
 
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 import numpy as np
 
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.protocols import Params
-from jaxrl4llm.base.records import EMBEDDED, Completion, Finish, Request, RequestId
+from jaxrl4llm.base.records import EMBEDDED, Completion, Finish, Request, RequestId, Sampling
+from jaxrl4llm.base.sizes import round_up
 from jaxrl4llm.models.model import Model
 from jaxrl4llm.rollout.engine import Engine, ExistingPrefix, Prefix
 from jaxrl4llm.rollout.results import ResultTokens, SlotData
@@ -24,6 +25,8 @@ class _Reply:
     tokens: list[int] = field(default_factory=list)
     logp: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    searched: int = 0
+    met_stop_string: bool = False
 
     def extend(self, drawn: SlotData, version: int) -> None:
         count = int(drawn.valid.sum())
@@ -31,8 +34,23 @@ class _Reply:
         self.logp += drawn.log_prob[0, :count].tolist()
         self.versions += [version] * count
 
+    def cut_at_stop_string(self, decode: Callable[[Sequence[int]], str]) -> bool:
+        """Drops what was drawn after the first one, so the size of a dispatch changes nothing."""
+        if not (strings := self.request.sampling.stop_strings):
+            return False
+        # A token is at least a byte, and some tokenizers drop a space at the very beginning.
+        span = max(len(string.encode(errors="replace")) for string in strings) + 1
+        for end in range(self.searched + 1, len(self.tokens) + 1):
+            text = decode(self.tokens[max(end - span, 0) : end])
+            if any(string in text for string in strings):
+                del self.tokens[end:], self.logp[end:], self.versions[end:]
+                self.met_stop_string = True
+                break
+        self.searched = len(self.tokens)
+        return self.met_stop_string
+
     def finish(self) -> Finish | None:
-        if self.tokens[-1] in self.stop_ids:
+        if self.met_stop_string or self.tokens[-1] in self.stop_ids:
             return "stop"
         return "length" if len(self.tokens) == self.request.sampling.max_new_tokens else None
 
@@ -73,7 +91,8 @@ class Sampler:
             max_new_tokens=max_new_tokens,
         )
         self.engine = Engine(model.decoder, sizes)
-        self._stop_ids = model.tokenizer.stop_ids
+        self._engines, self._usual = {sizes: self.engine}, sizes
+        self._stop_ids, self._decode = model.tokenizer.stop_ids, model.tokenizer.decode_reply
         self._state = self.engine.init_decode_state()
         self._params: Params = {}
         self._version = 0
@@ -89,6 +108,27 @@ class Sampler:
         """Copies new weights in. Running replies keep the keys and values they have cached."""
         self._params, self._prefilled = {}, None  # Freed first, so that two copies never coexist.
         self._params, self._version = self.engine.load_params(params), version
+
+    def reserve(self, prompt_length: int) -> None:
+        """Makes room for a longer prompt than it was built for, or goes back to its usual size."""
+        sizes = self._usual
+        if prompt_length > sizes.prompt_length:
+            longer = round_up(prompt_length, 1 << max(prompt_length.bit_length() - 2, 7))
+            total = sizes.total_length + round_up(longer - sizes.prompt_length, 128)
+            sizes = replace(sizes, prompt_length=longer, total_length=total)
+        if sizes != self.engine.sizes:
+            require(not self.busy, "the sampler has unfinished requests; step or abort them first.")
+            if sizes not in self._engines:
+                self._engines[sizes] = Engine(self.engine.decoder, sizes)
+            del self._state
+            self.engine, self._prefilled = self._engines[sizes], None
+            self._state = self.engine.init_decode_state()
+
+    def next_logits(self, prompts: Iterable[tuple[int, ...]]) -> list[np.ndarray]:
+        """`[V]` for the token after each prompt. Nothing is decoded."""
+        self._prefilled = None
+        requests = [self._reply_to(Request((), prompt, Sampling(1))).request for prompt in prompts]
+        return [np.asarray(self._start([request])[0].logits)[0] for request in requests]
 
     def submit(self, request: Request) -> None:
         if not self.busy:  # So that rounding does not depend on what an earlier batch left.
@@ -121,6 +161,9 @@ class Sampler:
             on_host = results.convert_to_numpy()
             for slot, row in rows.items():
                 self._running[slot].extend(on_host.get_result_at_slot(row), self._version)
+        for slot, reply in self._running.items():
+            if reply.cut_at_stop_string(self._decode):
+                self._state = self.engine.release(self._state, slot)
         ended = {slot: end for slot, reply in self._running.items() if (end := reply.finish())}
         return [self._running.pop(slot).completion(end) for slot, end in ended.items()]
 

@@ -59,11 +59,17 @@ def choose_sizes(
     )
 
 
-def _most_slots(decoder: Decoder, total_length: int) -> int:
+def slot_bytes(decoder: Decoder, total_length: int) -> float:
+    """What one slot's cache takes of a device that holds it."""
     c, mesh = decoder.config, decoder.mesh
     head_shards = mesh.shape["tensor"] if c.kv_heads % mesh.shape["tensor"] == 0 else 1
-    slot = 2 * c.layers * c.kv_heads * c.head_dim * total_length * decoder.dtype.itemsize
-    fit = max(int(_CACHE_SHARE * device_memory(mesh) * head_shards / slot), 1)
+    whole = 2 * c.layers * c.kv_heads * c.head_dim * total_length * decoder.dtype.itemsize
+    return float(whole / head_shards)
+
+
+def _most_slots(decoder: Decoder, total_length: int) -> int:
+    mesh = decoder.mesh
+    fit = max(int(_CACHE_SHARE * device_memory(mesh) / slot_bytes(decoder, total_length)), 1)
     # Beyond these, matrix products are no more efficient and idle slots cost more.
     return min(fit, 64 if on_cpu(mesh) else 256) * row_shards(mesh)
 

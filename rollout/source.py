@@ -1,14 +1,17 @@
 """Draws and scores the episodes of a step, or of an evaluation."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, wait
-from dataclasses import dataclass, replace
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
 from typing import Any
 
 from jaxrl4llm.base.protocols import Params, Poll, Sampler, Scorer, TaskStream, no_poll
 from jaxrl4llm.base.records import (
     Completion,
     Group,
+    Reply,
     Request,
     RequestId,
     Sampling,
@@ -25,7 +28,7 @@ _SEEDS = 2**32
 
 @dataclass(frozen=True)
 class Episodes:
-    """Samples groups of replies, and scores each group as soon as it is whole."""
+    """Samples groups of replies, and hands each to the scorer as soon as it ends."""
 
     sampler: Sampler
     scorer: Scorer
@@ -37,50 +40,60 @@ class Episodes:
 
     def run(self, tasks: Mapping[int, Task], poll: Poll = no_poll) -> list[Group]:
         """A group for each task, keyed by its draw. If `poll` raises, the sampler is left idle."""
+        requests = [
+            self.edit(Request((draw, sample, 0), task.prompt, self.sampling, self.seed))
+            for draw, task in tasks.items()
+            for sample in range(self.samples)
+        ]
+        self.sampler.reserve(max(len(request.prompt) for request in requests))
+        replies: dict[RequestId, Future[Reply]] = {request.id: Future() for request in requests}
+        ids = {draw: [(draw, sample, 0) for sample in range(self.samples)] for draw in tasks}
+        scores: dict[int, Future[list[Score]]] = {}
         pending: set[RequestId] = set()
         try:
+            for request in requests:
+                self.sampler.submit(request)
+                pending.add(request.id)
             for draw, task in tasks.items():
-                for sample in range(self.samples):
-                    request = Request((draw, sample, 0), task.prompt, self.sampling, self.seed)
-                    self.sampler.submit(self.edit(request))
-                    pending.add(request.id)
-            scoring = self._collect(tasks, pending, poll)
+                coming = [replies[own] for own in ids[draw]]
+                scores[draw] = self.scorer.submit(task.row, task.domain, coming)
+            drawn = self._collect(replies, pending, poll)
+            while not self.scorer.wait(scores.values(), _POLL_SECONDS):
+                poll(1.0)
         finally:
             for request_id in sorted(pending):
                 self.sampler.abort(request_id)
-        while wait([scores for *_, scores in scoring.values()], _POLL_SECONDS).not_done:
-            poll(1.0)
-        return [_group(task, *scoring[draw]) for draw, task in tasks.items()]
+            for future in scores.values():
+                future.cancel()
+
+        def episode(own: RequestId, score: Score) -> Trajectory:
+            return Trajectory((Turn(drawn[own], replies[own].result().text, score),))
+
+        return [
+            Group(task, tuple(map(episode, ids[draw], scores[draw].result())))
+            for draw, task in tasks.items()
+        ]
 
     def _collect(
-        self, tasks: Mapping[int, Task], pending: set[RequestId], poll: Poll
-    ) -> dict[int, tuple[list[Completion], list[str], Future[list[Score]]]]:
-        arrived: dict[int, list[Completion]] = {draw: [] for draw in tasks}
-        scoring, total = {}, len(pending)
+        self, replies: Mapping[RequestId, Future[Reply]], pending: set[RequestId], poll: Poll
+    ) -> dict[RequestId, Completion]:
+        drawn: dict[RequestId, Completion] = {}
         while pending:
-            poll(1 - len(pending) / total)
-            completions = self.sampler.step()
-            pending -= {completion.request.id for completion in completions}
-            for completion in completions:
-                draw = completion.request.id[0]
-                arrived[draw].append(completion)
-                if len(arrived[draw]) == self.samples:
-                    replies = sorted(arrived[draw], key=lambda reply: reply.request.id)
-                    tokens = [reply.tokens for reply in replies]
-                    texts = [self.decode(ids) for ids in tokens]
-                    scoring[draw] = (
-                        replies,
-                        texts,
-                        self.scorer.submit(tasks[draw].row, texts, tokens),
-                    )
-        return scoring
+            poll(len(drawn) / len(replies))
+            ended = {completion.request.id: completion for completion in self.sampler.step()}
+            pending.difference_update(ended)
+            drawn |= ended
+            for own, completion in ended.items():
+                replies[own].set_result(self._reply(completion))
+            self.scorer.wait((), 0)
+        return drawn
 
-
-def _group(
-    task: Task, replies: list[Completion], texts: list[str], scores: Future[list[Score]]
-) -> Group:
-    turns = zip(replies, texts, scores.result(), strict=True)
-    return Group(task, tuple(Trajectory((Turn(*turn),)) for turn in turns))
+    def _reply(self, completion: Completion) -> Reply:
+        """Reasoning that the prompt opened, and that never ends, must not pass for an answer."""
+        text = self.decode(completion.tokens)
+        ending = self.decode([token for token in completion.request.prompt[-8:] if token >= 0])
+        unclosed = ending.rstrip().endswith("<think>") and "</think>" not in text
+        return Reply("<think>" * unclosed + text, completion.tokens)
 
 
 @dataclass
@@ -95,7 +108,7 @@ class OnPolicySource:
         evaluation_tasks: The held-out ones.
         edit: Changes each of training's requests, given the steps that have been done.
         keep: Chooses the groups to train on.
-        refills: How many more rounds a step may sample, while it has too few of those.
+        refills: How many more rounds a step may sample, for the domains with too few of those.
     """
 
     episodes: Episodes
@@ -106,20 +119,26 @@ class OnPolicySource:
     edit: Callable[[Request, int], Request]
     keep: Callable[[Group], bool]
     refills: int
-    _drawn: int = 0
+    _seats: int = 0
+    _drawn: Counter[str] = field(default_factory=Counter)
     _version: int = 0
 
     def take(self, poll: Poll = no_poll) -> list[Group]:
         episodes = replace(self.episodes, edit=lambda request: self.edit(request, self._version))
-        groups: list[Group] = []
-        missing = self.prompts
+        missing = Counter(name for name, _ in self.stream.seats(self._seats, self.prompts))
+        drawn, groups = self._drawn.copy(), []
         for _ in range(1 + self.refills):
-            for group in episodes.run(self._tasks(self._drawn + len(groups)), poll):
-                groups.append(replace(group, kept=missing > 0 and bool(self.keep(group))))
-                missing -= groups[-1].kept
-            if not missing:
+            tasks = {}
+            for name in islice(cycle(missing.elements()), self.prompts):
+                tasks[drawn.total()] = self.stream.draw(name, drawn[name])
+                drawn[name] += 1
+            for group in episodes.run(tasks, poll):
+                kept = missing[group.task.domain] > 0 and bool(self.keep(group))
+                groups.append(replace(group, kept=kept))
+                missing[group.task.domain] -= kept
+            if not missing.total():
                 break
-        self._drawn += len(groups)
+        self._seats, self._drawn = self._seats + self.prompts, drawn
         return groups
 
     def held_out(self, poll: Poll = no_poll) -> list[Group]:
@@ -129,17 +148,15 @@ class OnPolicySource:
 
     def spare(self, step: int, poll: Poll = no_poll) -> list[Group]:
         episodes = replace(self.episodes, seed=2 * _SEEDS + self.episodes.seed)
-        return episodes.run(self._tasks(step * self.prompts), poll)
+        seats = enumerate(self.stream.seats(step * self.prompts, self.prompts), step * self.prompts)
+        return episodes.run({draw: self.stream.draw(*seat) for draw, seat in seats}, poll)
 
     def publish(self, params: Params, version: int) -> None:
         self._version = version
         self.episodes.sampler.set_params(params, version)
 
     def state(self) -> dict[str, Any]:
-        return {"drawn": self._drawn}
+        return {"seats": self._seats, "drawn": dict(self._drawn)}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._drawn = state["drawn"]
-
-    def _tasks(self, first: int) -> dict[int, Task]:
-        return {draw: self.stream(draw) for draw in range(first, first + self.prompts)}
+        self._seats, self._drawn = state["seats"], Counter(state["drawn"])

@@ -1,13 +1,16 @@
 """Builders and comparisons that several test files share."""
 
 import json
-from contextlib import contextmanager
+import shutil
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 from jaxrl4llm import (
     Completion,
@@ -16,15 +19,21 @@ from jaxrl4llm import (
     Request,
     Sampling,
     Updates,
+    Workers,
 )
 from jaxrl4llm.algorithms import Algorithm, normalized, ppo_clip, token_mean
+from jaxrl4llm.base.records import Reply
 from jaxrl4llm.models.decoder import unstack
+from jaxrl4llm.rewards.lookup import Judges
+from jaxrl4llm.rewards.scorer import Scorer
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
 ONE_DEVICE = "data=1"
 # Rows of one length, so that each step compiles once.
 SHORT_ROWS = "Updates.row_length = 64"
+needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="install bubblewrap")
+ROW = {"prompt": "p", "answer": "7", "level": 2}
 GRPO = Algorithm([normalized], token_mean, [ppo_clip])
 
 
@@ -45,6 +54,26 @@ def read_lines(path):
 def as_arguments(flags):
     pairs = [(f"--{k.replace('_', '-')}", str(v)) for k, v in flags.items() if v is not None]
     return [word for pair in pairs for word in pair]
+
+
+def scorer_for(reward, judge=None, **workers):
+    return closing(Scorer({"": reward}, Workers(**workers), Judges(judge, None)))
+
+
+def score_group(scorer, texts, row=ROW):
+    replies = [Future() for _ in texts]
+    for future, text in zip(replies, texts, strict=True):
+        future.set_result(Reply(text, [1] * len(text)))
+    return scorer.finish(scorer.submit(row, "", replies))
+
+
+def scores(reward, texts=("a", "bb"), row=ROW, **options):
+    with scorer_for(reward, **options) as scorer:
+        return score_group(scorer, texts, row)
+
+
+def values(*arguments, **options):
+    return [score.value for score in scores(*arguments, **options)]
 
 
 def learner(model, algorithm=GRPO, **updates):

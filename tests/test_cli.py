@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 
 from jaxrl4llm.cli.main import main
 from tests import tiny
-from tests.support import ONE_DEVICE, as_arguments
+from tests.support import ONE_DEVICE, as_arguments, write_rows
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def test_recipes_lists_names_first(cli):
     assert status == 0
     names = """quickstart grpo dr_grpo dapo rloo reinforce_pp lite_ppo gspo cispo tis topr raft ppo
         decoupled_ppo asyppo attention_local attention_global attention_coupled palette sft dpo ipo
-        simpo"""
+        simpo gsm8k"""
     assert {line.split()[0] for line in out.splitlines()} == set(names.split())
 
 
@@ -56,6 +56,47 @@ def test_eval_scores_each_example_once(cli, flags, tmp_path):
     assert (result["examples"], result["reward"]) == (5, 0.2)
     assert result["pass_at"] == {"1": 0.2, "2": 0.2, "3": 0.2}
     assert result["interval"][0] < 0.2 < result["interval"][1]
+
+
+def test_eval_prints_votes_tails_and_slices(cli, flags):
+    options = ["--samples", 2, "--max-new-tokens", 8, "--by", "answer", "--mesh", ONE_DEVICE]
+    status, out, _ = cli(
+        "eval", flags["model"], "--data", flags["eval_data"], *options, "--reward", "exact"
+    )
+    assert status == 0 and "majority vote 0.000" in out and "longest 8;" in out
+    assert re.findall(r"answer (\d+): reward 0.000", out) == ["10", "11", "12", "13", "14"]
+
+
+def test_data_prints_each_example_as_understood(cli, tmp_path):
+    (tmp_path / "d.csv").write_text("Level;Q;A\n1;a\x1b[2J;007\n")
+    status, out, _ = cli("data", tmp_path / "d.csv", "--columns", "prompt=Q,answer=A")
+    assert status == 0 and out.startswith('{"prompt": "a\\u001b[2J", "answer": "007", "level": "1"')
+
+
+def test_score_prints_a_line_for_each_row_in_order(cli, tmp_path):
+    cases = [("a", "It is 5", 5), ("b", "It is 5", 5), ("a", "5", None), ("b", "5", "5")]
+    rows = [dict(zip(("domain", "completion", "answer"), case, strict=True)) for case in cases]
+    file = write_rows(tmp_path / "d.jsonl", rows)
+    status, out, err = cli("score", file, "--reward", "a=math", "--reward", "b=2*exact")
+    assert (status, out.split()) == (0, ["1.0", "0.0", "null", "2.0"])
+    assert "line 3, was not scored" in err and "answer is missing" in err
+    first = json.loads(cli("score", file, "--json")[1].splitlines()[0])
+    assert first == {"reward": 1, "rewards": {"math": 1}, "extracted": "5", "error": None}
+    assert cli("score", file, "--reward", "length(start=-1)")[:2] == (2, "")
+    assert cli("score", write_rows(file, [{"prompt": "p"}]))[:2] == (2, "")
+
+
+def test_check_rehearses_a_run_and_writes_nothing(cli, flags, tmp_path):
+    arguments = ["check", "grpo", *as_arguments(flags), "--out", tmp_path / "r", "--system", "S"]
+    status, out, _ = cli(*arguments)
+    assert status == 0 and not (tmp_path / "r").exists()
+    assert '\'<s>{"note": "S"}u:' in out and out.count("A reply, with reward") == 2
+    assert "Prompts have 25 to 28 tokens" in out and "Predicted peak memory" in out
+    (tmp_path / "r.py").write_text("def f(): return 1 / 0")
+    status, _, err = cli(*arguments, "--reward", f"{tmp_path}/r.py:f")
+    assert status == 2 and "ZeroDivisionError" in err
+    status, _, err = cli(*arguments, "-b", "Rollout.slots = 100_000_000")
+    assert status == 2 and "lower Rollout.slots" in err
 
 
 @pytest.mark.parametrize(

@@ -92,15 +92,16 @@ def test_critics_on_eight_devices_are_sharded_and_equal_those_on_one(model_folde
 def test_a_warm_up_fits_the_critics_and_leaves_the_policy_alone(policy):
     trainer = learner(
         policy.model,
-        replace(TWO, critics=replace(TWO.critics, optimizer=optax.sgd(0.02))),
+        replace(TWO, critics=replace(TWO.critics, optimizer=optax.adam(0.01))),
         row_length=64,
     )
     state, history = trainer.init(policy.params), []
-    batch = BATCH.with_rewards(np.ones(16, np.float32))
-    for _ in range(20):
+    # The prompt alone decides the reward, so all of its variance can be explained.
+    batch = BATCH.with_rewards((BATCH.group_ids % 2).astype(np.float32))
+    for _ in range(60):
         state, metrics = trainer.update_critics(state, batch)
-        history.append(metrics["critic_loss"])
-    assert history[-1] < 0.2 * history[0]
+        history.append(metrics["explained_variance"])
+    assert history[0] < 0.1 and history[-1] > 0.8
     assert_trees_identical(state.params, policy.params)
 
 

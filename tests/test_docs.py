@@ -8,10 +8,12 @@ import jax
 import pytest
 
 import jaxrl4llm
+from jaxrl4llm import rewards
 from jaxrl4llm.algorithms import STAGES
 from jaxrl4llm.cli.arguments import parse
 from jaxrl4llm.config.build import build_run
 from jaxrl4llm.config.recipes import shipped
+from jaxrl4llm.data.generators.catalogue import TASKS
 from tests.support import ONE_DEVICE, ROOT, SHORT_ROWS
 
 DOCUMENTS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -44,21 +46,21 @@ def test_examples_run_and_links_lead_somewhere(document, model_folder, tmp_path,
         if line.startswith("jaxrl4llm "):
             _, arguments = parse(shlex.split(line, comments=True)[1:])
             recipes = [name for name in arguments.get("recipes", []) if name in shipped()]
-            build_run(recipes or ["grpo"], {}, arguments.get("bindings", []))
+            flags = {name: value for name, value in arguments.items() if name == "reward"}
+            build_run(recipes or ["grpo"], flags, arguments.get("bindings", []))
     for link in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", document.read_text()):
         assert (document.parent / link).exists()
 
 
 def test_the_pages_list_every_recipe_stage_and_setting_with_its_default():
-    pages = "".join((ROOT / "docs" / name).read_text() for name in ("settings.md", "methods.md"))
-    assert all(f"`{name}`" in pages for name in shipped().keys() - {"quickstart"})
-    for stage in STAGES:
-        settings = [
-            p for p in inspect.signature(stage).parameters.values() if p.kind is p.KEYWORD_ONLY
-        ]
-        assert (
-            f"`{stage.__name__}({', '.join(f'{p.name}={p.default!r}' for p in settings)})`" in pages
-        )
+    pages = "".join(document.read_text() for document in DOCUMENTS)
+    assert all(f"`{name}`" in pages for name in shipped().keys() - {"quickstart", "gsm8k"})
+    functions = {function.__name__: function for function in STAGES}
+    functions |= {name: getattr(rewards, name) for name in rewards.__all__}
+    for name, function in [*functions.items(), *((k, t.generate) for k, t in TASKS.items())]:
+        parameters = inspect.signature(function).parameters.values()
+        settings = [f"{p.name}={p.default!r}" for p in parameters if p.kind is p.KEYWORD_ONLY]
+        assert f"`{name}({', '.join(settings)})`" in pages
     listed = dict(re.findall(r"^\| `([\w.]+)` \| `([^`]*)` \|", pages, re.MULTILINE))
     values = build_run(["ppo", "palette"], {})[1].values
     plain = {k: v for k, v in values.items() if "@" not in v and (k[0].isupper() or "." not in k)}

@@ -12,7 +12,7 @@ import jaxrl4llm
 from jaxrl4llm import BatchShape, UsageError, collate, losses
 from jaxrl4llm.algorithms import Algorithm, dpo, pair_up, seq_mean_token_mean
 from jaxrl4llm.data.examples import load_examples
-from jaxrl4llm.data.given import given_groups
+from jaxrl4llm.data.given import check_replies, given_groups
 from jaxrl4llm.data.replies import demonstration, preference
 from tests import tiny
 from tests.support import (
@@ -31,9 +31,8 @@ def chat(*texts):
 
 
 def groups_of(policy, read, rows):
-    examples = load_examples(rows)
-    episodes = list(map(read, examples.rows, examples.places))
-    return given_groups(examples, episodes, policy.model.encode_exchange)
+    check_replies(examples := load_examples(rows), read)
+    return list(given_groups(examples, read, policy.model.encode_exchange))
 
 
 def exchanges(policy, read, row):

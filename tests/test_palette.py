@@ -119,7 +119,7 @@ def test_the_schedules_give_a_share_of_each_group_its_own_prefix(run, step, sche
 
 
 def test_centered_prefixes_have_mean_zero_and_the_size_of_a_token(policy):
-    setting = Setting(policy.model, load_examples(DOMAINS[0] + DOMAINS[1]), 0, BatchShape(), None)
+    setting = Setting(policy.model, [load_examples(DOMAINS[0] + DOMAINS[1])], 0, BatchShape(), None)
     palette, size = Palette(length=999), np.std(policy.params["embedding"])
     prefix = palette.edit(
         palette.fit(setting, policy.params), Request((0, 0), PROMPT), 0, 1

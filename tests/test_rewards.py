@@ -1,21 +1,15 @@
 import asyncio
+import functools
 import math
 
 import numpy as np
 import pytest
 
-from jaxrl4llm import Group, UsageError
-from jaxrl4llm.loop.statistics import evaluation_metrics
+from jaxrl4llm import UsageError, rewards
 from jaxrl4llm.rewards import exact, last_number
-from jaxrl4llm.rewards.lookup import find_reward
-from jaxrl4llm.rewards.scorer import FunctionScorer
-from tests.support import reply
-
-ROW = {"prompt": "p", "answer": "7", "level": 2}
-
-
-def scores(function, texts=("a", "bb"), row=ROW, **options):
-    return FunctionScorer(function, **options).submit(row, texts, [[1]] * len(texts)).result()
+from jaxrl4llm.rewards.spec import read_terms, with_absolute_paths
+from jaxrl4llm.rewards.trial import try_rewards
+from tests.support import ROW, scorer_for, scores, values
 
 
 @pytest.mark.parametrize(
@@ -46,7 +40,7 @@ def test_exact():
 
 
 def test_a_function_gets_the_columns_that_it_names():
-    assert [s.value for s in scores(lambda completion, level: len(completion) * level)] == [2, 4]
+    assert values(lambda completion, level: len(completion) * level) == [2, 4]
     assert [s.value for s in scores(lambda completion, **row: row["answer"] == "7")] == [1, 1]
 
 
@@ -62,12 +56,17 @@ def test_an_exception_is_kept_as_the_reason():
     assert "not one number" in scores(last_number, row=ROW | {"answer": "3/4"})[0].error
 
 
-def test_a_missing_answer_is_an_error_and_unusable_ones_are_refused():
-    for reward in (exact, last_number):
-        assert "missing" in scores(reward, row=ROW | {"answer": math.nan})[0].error
-    FunctionScorer(last_number).check([{"answer": "Paris"}, ROW], ["line 1", "line 2"])
-    with pytest.raises(UsageError, match="At line 1, the answer 'Paris' is not one number"):
-        FunctionScorer(last_number).check([{"answer": "Paris"}], ["line 1"])
+@pytest.mark.parametrize("reward", ["exact", "last_number", "math", "choice"])
+def test_a_missing_answer_is_an_error(reward):
+    assert "missing" in scores(reward, row=ROW | {"answer": math.nan})[0].error
+
+
+def test_unusable_answers_are_reported_at_the_start_and_refused_if_all_are(caplog):
+    with scorer_for("last_number") as scorer:
+        try_rewards(scorer, "", [ROW, {"answer": "Paris"}], ["line 1", "line 2"])
+        assert "cannot score 1 of the 2 rows" in caplog.text and "At line 2" in caplog.text
+        with pytest.raises(UsageError, match="At line 1, the answer 'Paris' is not one number"):
+            try_rewards(scorer, "", [{"answer": "Paris"}], ["line 1"])
 
 
 def test_a_reward_cannot_change_the_data():
@@ -84,8 +83,8 @@ def test_async_rewards_run_together_and_can_time_out():
         await (asyncio.Event().wait() if completion == "hangs" else both.wait())
         return 1
 
-    assert [s.value for s in scores(reward, timeout=30)] == [1, 1]
-    assert "TimeoutError" in scores(reward, ["hangs"], timeout=0.01)[0].error
+    assert [s.value for s in scores(reward, seconds=30)] == [1, 1]
+    assert "TimeoutError" in scores(reward, ["hangs"], seconds=0.01)[0].error
 
 
 def test_trl_style_functions_get_lists_in_the_form_of_the_prompt():
@@ -106,31 +105,213 @@ def test_a_file_may_share_a_modules_name_and_import_its_neighbours(tmp_path):
     (tmp_path / "math.py").write_text(
         "import math, reward_neighbour\ndef f(): return math.sqrt(reward_neighbour.ROOT)"
     )
-    assert find_reward(f"{tmp_path}/math.py:f")() == 3
+    assert values(f"{tmp_path}/math.py:f") == [3, 3]
 
 
 def test_a_broken_file_is_named_with_its_line(tmp_path):
     (tmp_path / "r.py").write_text("\nimport no_such_module")
     with pytest.raises(UsageError, match="line 2 with ModuleNotFoundError"):
-        find_reward(f"{tmp_path}/r.py:f")
+        scores(f"{tmp_path}/r.py:f")
 
 
-def evaluation_of(*rewards):
-    return evaluation_metrics([Group.of([reply([1], [1])] * len(r), r) for r in rewards])
+def test_verl_style_functions_work_unchanged():
+    def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+        return {"score": len(solution_str) + int(ground_truth), "pred": solution_str}
+
+    assert values(compute_score, row=ROW | {"data_source": "x"}) == [8, 9]
 
 
-def test_evaluation_counts_each_example_once_and_estimates_pass_at_k():
-    result = evaluation_of([1, 0, 0, 0], [1, 1, None, None], [None] * 4)
-    assert (result["examples"], result["reward"], result["reward_errors"]) == (2, 0.625, 6)
-    # Of the first example's six pairs, three hold its right reply.
-    assert result["pass_at"] == {"1": 0.625, "2": 0.75, "4": 1.0}
-    assert result["interval"] == pytest.approx(
-        [0.625 - 1.96 * 0.375, 0.625 + 1.96 * 0.375], abs=1e-4
-    )
+def test_a_sum_weighs_its_terms_and_keeps_each():
+    right, wrong = scores("2*math + 0.5*length(limit=10) - exact", ["So 7", "8"])
+    assert right.parts == {"math": 1, "length": -0.4, "exact": 0} and right.answer == "7"
+    assert (right.value, wrong.value) == pytest.approx((1.8, -0.05))
+    limited = functools.partial(rewards.length, limit=4)
+    assert values([(3, lambda completion: 1), limited, "length(limit=2)"]) == [2.25, 1.5]
 
 
-def test_right_or_wrong_results_get_wilsons_interval():
-    # Newcombe (1998), Statistics in Medicine 17, table I: 81 of 263, and 0 of 20.
-    result = evaluation_of(*[[1]] * 81, *[[0]] * 182)
-    assert result["interval"] == pytest.approx([0.2553, 0.3662], abs=1e-4)
-    assert evaluation_of(*[[0]] * 20)["interval"] == pytest.approx([0, 0.1611], abs=1e-4)
+def test_one_failing_term_fails_the_sum_by_name():
+    def fussy(completion):
+        return {"a": 1}[completion]
+
+    good, bad = scores(["exact", fussy])
+    assert (good.value, bad.value, bad.error) == (1, None, "fussy: KeyError: 'bb'")
+
+
+def test_a_column_is_never_a_setting_of_a_built_in():
+    assert values("length(limit=4)", row=ROW | {"limit": 1, "start": 3}) == [-0.25, -0.5]
+    assert values("repetition", ["a a a a"], ROW | {"words": 1}) == [-0.5]
+
+
+def test_paths_and_settings_may_hold_the_signs_of_a_sum(tmp_path, monkeypatch):
+    text = "c++/my r.py:f(mark=') + (')+1e-1 * format + http://127.0.0.1:1/a+b"
+    terms = [(t.target, t.weight, t.settings) for t in read_terms(text)]
+    assert terms == [
+        ("c++/my r.py:f", 1, {"mark": ") + ("}),
+        ("format", 0.1, {}),
+        ("remote", 1, {"url": "http://127.0.0.1:1/a+b"}),
+    ]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "r.py").touch()
+    assert with_absolute_paths("math + 2*r.py:f") == f"math + 2*{tmp_path}/r.py:f"
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        ("maths", "Did you mean 'math'"),
+        ("math + ", "cannot read the reward"),
+        ("math exact", "cannot read the reward"),
+        ("code(second=1)", "Did you mean 'seconds'"),
+        ("code(seconds='1')", "must be a whole number"),
+        ("code(print(1))", "cannot read the settings"),
+        ("judge", "pass --judge"),
+        ("http://127.0.0.1:1(retries=-1)", "retries is -1"),
+        ([(math.nan, "math")], "weight"),
+    ],
+)
+def test_a_mistaken_reward_is_refused(reward, message):
+    with pytest.raises(UsageError, match=message):
+        scores(reward)
+
+
+@pytest.mark.parametrize(
+    ("completion", "settings", "reward"),
+    [
+        ("<think>hm</think>4", {}, 1),
+        ("hm</think>\n4", {}, 1),
+        ("<think>it is 4</think> ", {}, 0),
+        ("<think>it is 4", {}, 0),
+        ("<think></think>4", {}, 0),
+        ("<think>a</think><think>b</think>4", {}, 0),
+        ("4 <think>a</think>4", {}, 0),
+        (r"<think>\boxed{4}</think>4", {"mark": "box"}, 0),
+        (r"So \boxed{4}", {"mark": "box", "think": False}, 1),
+        ("a</think><answer>4</answer>", {"mark": "tags"}, 1),
+        ("a</think><answer></answer>", {"mark": "tags"}, 0),
+        ("a</think><answer>4</answer><answer>5</answer>", {"mark": "tags"}, 0),
+        ("a</think></answer><answer>4", {"mark": "tags"}, 0),
+        ("42!", {"pattern": r"\d+", "think": False}, 0),
+    ],
+)
+def test_format(completion, settings, reward):
+    assert rewards.format(completion, **settings) == reward
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "reward"),
+    [
+        ("B", "b", 1),
+        ("B. Rome", "Rome", 1),
+        ("rome", 1, 1),
+        ("A capital. The answer is **(B)**, as A is in France.", "B", 1),
+        (r"Not A: \boxed{\text{B}}", "B", 1),
+        ("Answer: B or C", "B", 0),
+        ("A, B, C", "A", 0),
+        ("A city in Italy", "A", 0),
+        ("<think>The answer is B</think>No idea", "B", 0),
+        ("The answer is A. No, the answer is C.", "C", 1),
+        ("A) Paris - no\nB) Rome - yes\n\nSo the correct option is B.", "B", 1),
+        ("A) Paris\nB) Rome\nC) Oslo", "A", 0),
+        ("B is wrong, since it is in Italy.", "B", 0),
+        ("B C D", "B", 0),
+        ("The answer is B. Or C.", "B", 0),
+        ("The answer is (B) Rome or (C) Oslo", "B", 0),
+        ("The answer is A because it is in France. This answer is sure.", "A", 1),
+        ("A is correct.", "A", 1),
+        ('{"answer": "B"}', "B", 1),
+        ("Answer: b) Rome", "B", 1),
+        ("**D) Both A and B**", "D", 1),
+        ("The answer is Rome.", "B", 1),
+        (r"\boxed{A} \boxed{B}", "B", 0),
+    ],
+)
+def test_choice(completion, answer, reward):
+    assert rewards.choice(completion, answer, ["Paris", "Rome", "Oslo"]) == reward
+
+
+def test_choices_with_labels_of_their_own():
+    choices = {"text": ["x", "y"], "label": ["1", "2"]}
+    assert [rewards.choice(letter, "1", choices) for letter in "AB"] == [1, 0]
+
+
+def test_the_first_term_that_is_not_about_form_decides_a_pass():
+    right, wrong = scores("length(limit=4) + format + math", ["7", "a</think>8"])
+    assert (right.passed, right.answer, wrong.passed) == (True, "7", False)
+
+
+def test_penalties():
+    lengths = [rewards.length("", [0] * n, start=2, limit=6) for n in (1, 2, 3, 6, 9)]
+    assert lengths == [0, 0, -0.25, -1, -1]
+    # Of the five pairs, the last three have come before.
+    assert rewards.repetition("a b A b a b", words=2) == pytest.approx(-0.6)
+    assert rewards.repetition("好好好好") == -0.5 and rewards.repetition("a b") == 0
+
+
+@pytest.mark.parametrize(
+    ("completion", "reward"),
+    [
+        ("Try 2 + 3, no. <answer>(8 - 3) * 2 = 10</answer>", 1),
+        (r"So $\boxed{2 \times (8 - 3)}$.", 1),
+        ("(The answer is (8 - 3) * 2) (which is 10)", 1),
+        (r"\boxed{(8 - 3) * 2}. Check: 5 * 2 = 10", 1),
+        (r"2 * (8 - 3) = \boxed{10}", 1),
+        ("8 + 2", 0),
+        ("8 + 2 + 3 - 3", 0),
+        ("8 + 3 + 2 = 10", 0),
+        ("8 ** 3 ** 2", 0),
+        ("(" * 500 + "8 - 3) * 2", 0),
+        ("10", 0),
+    ],
+)
+def test_countdown(completion, reward):
+    assert rewards.countdown(completion, [2, 3, 8], 10) == reward
+
+
+RULES = [
+    ("change_case:capital_word_frequency", "A BIG dog", "A big dog"),
+    ("change_case:english_capital", "NO.", "No."),
+    ("change_case:english_lowercase", "no.", "No."),
+    ("combination:repeat_prompt", "say it. Yes", "Yes"),
+    ("combination:two_responses", "a\n******\nb", "a\n******\na"),
+    ("detectable_content:number_placeholders", "[a] [b]", "[a]"),
+    ("detectable_content:postscript", "Hi.\nP. S. Bye", "Hi."),
+    ("detectable_format:constrained_response", "My answer is no.", "No."),
+    ("detectable_format:json_format", '```json\n{"a": 1}\n```', "{a: 1}"),
+    ("detectable_format:multiple_sections", "Part 1 a Part 2 b", "Part 1 a"),
+    ("detectable_format:number_bullet_lists", "* a\n- b", "* a\n**b**"),
+    ("detectable_format:number_highlighted_sections", "*a* **b**", "*a* **"),
+    ("detectable_format:title", "<<Hi>>", "<< >>"),
+    ("keywords:existence", "Cat, dog", "Cat"),
+    ("keywords:forbidden_words", "category", "a Cat."),
+    ("keywords:frequency", "cat Cat", "cat"),
+    ("keywords:letter_frequency", "zoo", "Zaz"),
+    ("length_constraints:nth_paragraph_first_word", "a\n\nThen, b", "Then\n\nb"),
+    ("length_constraints:number_paragraphs", "a\n***\nb", "a\n***\n***\nb"),
+    ("length_constraints:number_sentences", "One. Two!", "It is 1.5."),
+    ("length_constraints:number_words", "one two", "one"),
+    ("punctuation:no_comma", "a b", "a, b"),
+    ("startend:end_checker", "Hi. the end", "The end. Hi"),
+    ("startend:quotation", '"a"', '"'),
+]
+COUNTS = "bullets highlights paragraphs placeholders sections sentences words"
+RULE_ARGUMENTS = {
+    **{f"num_{name}": 2 for name in COUNTS.split()},
+    **dict.fromkeys(["frequency", "let_frequency", "capital_frequency", "nth_paragraph"], 2),
+    **{"relation": "at least", "capital_relation": "at least", "let_relation": "less than"},
+    **{"keyword": "cat", "keywords": ["cat", "dog"], "forbidden_words": ["cat"], "letter": "z"},
+    **{"prompt_to_repeat": "Say it.", "postscript_marker": "P.S.", "section_spliter": "Part"},
+    **{"first_word": "then", "end_phrase": "The end"},
+}
+
+
+@pytest.mark.parametrize(("rule", "follows", "breaks"), RULES)
+def test_each_instruction(rule, follows, breaks):
+    texts = (follows, breaks, " ")
+    assert [rewards.instructions(text, [rule], [RULE_ARGUMENTS]) for text in texts] == [1, 0, 0]
+
+
+def test_instructions_combine_and_an_unknown_one_is_an_error():
+    rules = ["punctuation:no_comma", "startend:quotation"]
+    assert [rewards.instructions("a", rules, partial=share) for share in (False, True)] == [0, 0.5]
+    row = {"instruction_id_list": ["language:response_language"]}
+    assert "unknown rule" in scores("instructions", row=row)[0].error

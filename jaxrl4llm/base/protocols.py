@@ -1,10 +1,10 @@
 """The seams between layers that may not import each other."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from jaxrl4llm.base.records import Completion, Group, Request, RequestId, Score, Task
+from jaxrl4llm.base.records import Completion, Group, Reply, Request, RequestId, Score, Task
 
 Params = dict[str, Any]
 # NumPy arrays by name.
@@ -32,6 +32,8 @@ class Sampler(Protocol):
     @property
     def busy(self) -> bool: ...
 
+    def reserve(self, prompt_length: int) -> None: ...
+
     def submit(self, request: Request) -> None: ...
 
     def abort(self, request_id: RequestId) -> Completion: ...
@@ -42,16 +44,21 @@ class Sampler(Protocol):
 
 
 class Scorer(Protocol):
-    """Scores one task's replies. A failure is a `Score` with an error, never a zero."""
+    """Scores one task's replies as they come. A failure is a `Score` with an error, never a 0."""
 
     def submit(
-        self, row: Mapping[str, Any], texts: Sequence[str], tokens: Sequence[Sequence[int]]
+        self, row: Mapping[str, Any], domain: str, replies: Sequence[Future[Reply]]
     ) -> Future[list[Score]]: ...
+
+    def wait(self, futures: Collection[Future[Any]], seconds: float) -> bool:
+        """Does what must be done on the main thread, waits a little, and says if all are done."""
 
 
 class TaskStream(Protocol):
-    def __call__(self, draw: int, /) -> Task:
-        """The task of a run's `draw`-th group."""
+    def seats(self, first: int, count: int) -> list[tuple[str, int]]:
+        """For each of a run's groups, its domain and how many that domain had before it."""
+
+    def draw(self, domain: str, number: int) -> Task: ...
 
 
 class Source(Protocol):

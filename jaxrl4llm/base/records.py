@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class Sampling:
         top_k: Keeps the k likeliest tokens. 0 keeps all.
         top_p: Then keeps the fewest tokens that hold this share of what is left.
         stop_ids: Tokens that end a reply, besides the model's own.
+        stop_strings: A reply also ends with the token that completes one of these.
     """
 
     max_new_tokens: int = 256
@@ -40,11 +41,31 @@ class Sampling:
     top_k: int = 0
     top_p: float = 1.0
     stop_ids: Sequence[int] = ()
+    stop_strings: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "max_new_tokens")
         require_at_least(0, self, "temperature", "top_k")
         require(0 < self.top_p <= 1, f"Sampling.top_p is {self.top_p}; set it above 0, at most 1.")
+        require(
+            not isinstance(self.stop_strings, str) and all(self.stop_strings),
+            f"Sampling.stop_strings is {self.stop_strings!r}; give a list of texts, none empty.",
+        )
+
+
+@dataclass(frozen=True)
+class Chat:
+    """How a prompt is put to the model.
+
+    Attributes:
+        system: A system message, for prompts that have none of their own.
+        arguments: For the model's chat template, such as `{"enable_thinking": False}`.
+        plain: Leaves the chat template out, as for a base model that ships with one.
+    """
+
+    system: str | None = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    plain: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +75,7 @@ class Task:
     row: Mapping[str, Any]
     prompt: tuple[int, ...]
     index: int = 0
+    domain: str = ""
 
 
 @dataclass(frozen=True)
@@ -105,12 +127,28 @@ class Completion:
         return cls(request, tuple(tokens), (0.0,) * len(tokens), (GIVEN,) * len(tokens), "stop")
 
 
+class Reply(NamedTuple):
+    """What a reward is shown. `tokens` is `None` for a reply that came as text."""
+
+    text: str
+    tokens: Sequence[int] | None = None
+
+
 @dataclass(frozen=True)
 class Score:
-    """A reward, or the reason why there is none."""
+    """A reward, or the reason why there is none.
+
+    Attributes:
+        parts: Each term of a sum, before its weight.
+        answer: The final answer that the sum's main term found in the reply.
+        passed: Whether that term counts it as right. By default, a value of 1 or more does.
+    """
 
     value: float | None
     error: str | None = None
+    parts: Mapping[str, float] = field(default_factory=dict)
+    answer: str | None = None
+    passed: bool | None = None
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,11 @@ from typing import Any, NoReturn
 from jaxrl4llm import __version__
 from jaxrl4llm.base.errors import UsageError, unknown
 from jaxrl4llm.cli import commands
+from jaxrl4llm.cli.values import how_to_read
 from jaxrl4llm.config.flags import FLAGS
 
 _MODEL_HELP = "a Hugging Face id or folder, or a run folder (RUN, RUN@40, RUN@best)"
+_READING = ("columns", "template", "encoding")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,7 +25,7 @@ class _Parser(argparse.ArgumentParser):
 
     def add_flags(self, *names: str) -> None:
         for name in names:
-            self.add("--" + name.replace("_", "-"), type=FLAGS[name].type, help=FLAGS[name].help)
+            self.add("--" + name.replace("_", "-"), help=FLAGS[name].help, **how_to_read(name))
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
@@ -63,7 +65,10 @@ def _sampling(parser: _Parser) -> None:
     parser.add("--top-k", type=int, help="keep the k likeliest tokens")
     parser.add("--top-p", type=float, help="keep the likeliest tokens that hold this share")
     parser.add("--seed", type=int, help="drives sampling (default 0)")
-    parser.add_flags("dtype", "mesh")
+    parser.add_flags("dtype", "mesh", "system", "chat_args", "plain")
+    parser.add(
+        "--stop", action="append", dest="stop_strings", metavar="STOP", help=FLAGS["stop"].help
+    )
     parser.add("--json", action="store_true", dest="as_json", help="print one JSON object")
 
 
@@ -89,11 +94,27 @@ def _attention(parser: _Parser) -> None:
 
 
 def _eval(parser: _Parser) -> None:
-    parser.add("--data", required=True, help=FLAGS["data"].help)
-    parser.add_flags("reward", "samples")
+    parser.add("--data", required=True, help=FLAGS["data"].help, **how_to_read("data"))
+    parser.add_flags("reward", "judge", "samples", *_READING)
+    parser.add("--by", action="append", metavar="COLUMN", help="slice the results; may be repeated")
     parser.add("--examples", type=int, help="use only this many rows, from the first on")
     _steer(parser)
     _sampling(parser)
+
+
+def _data(parser: _Parser) -> None:
+    parser.add("data", metavar="D", help="a file, tfds:NAME[:SPLIT] or task:NAME")
+    parser.add_flags(*_READING)
+
+
+def _score(parser: _Parser) -> None:
+    parser.add("data", metavar="FILE", help="rows with a completion column")
+    parser.add_flags("reward", "judge", *_READING, "dtype", "mesh")
+    parser.add(
+        "--timeout", type=float, help="seconds that a function of yours may take (default 300)"
+    )
+    help = "print an object a line, with each term, the answer that was found and any error"
+    parser.add("--json", action="store_true", dest="as_json", help=help)
 
 
 def _export(parser: _Parser) -> None:
@@ -104,6 +125,9 @@ def _export(parser: _Parser) -> None:
 
 _COMMANDS: dict[str, tuple[Callable[..., None], Callable[[_Parser], None]]] = {
     "train": (commands.train, _train),
+    "check": (commands.check, _train),
+    "data": (commands.data, _data),
+    "score": (commands.score, _score),
     "eval": (commands.evaluate, _eval),
     "generate": (commands.generate, _generate),
     "attention": (commands.attention, _attention),

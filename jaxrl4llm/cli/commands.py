@@ -27,31 +27,52 @@ def train(recipes: list[str], **flags: Any) -> None:
     print(printable(hint), file=sys.stderr)
 
 
-def evaluate(
-    model: str,
-    mesh: str | None = None,
-    dtype: str | None = None,
-    as_json: bool = False,
-    **options: Any,
-) -> None:
-    """Score a model on a data set."""
-    from jaxrl4llm.loop.progress import describe_evaluation
+def check(recipes: list[str], **flags: Any) -> None:
+    """Try a run's settings, data and reward, and predict its memory, without training."""
+    from jaxrl4llm import api
 
+    results = sys.stdout
+    with redirect_stdout(sys.stderr):
+        for line in api.check(*recipes, **flags):
+            print(printable(line), file=results, flush=True)
+
+
+def data(data: str, **reading: Any) -> None:
+    """Print each example as it was understood."""
+    from jaxrl4llm.checkpoint.logs import to_lines
+    from jaxrl4llm.data.examples import load_examples
+    from jaxrl4llm.data.reading import Reading
+
+    for row in load_examples(data, Reading(**reading)).rows:
+        sys.stdout.write(to_lines([{"prompt": row["prompt"], "answer": row.get("answer"), **row}]))
+
+
+def score(data: str, as_json: bool = False, **options: Any) -> None:
+    """Try a reward on given completions, without a model."""
+    from jaxrl4llm.loop.scoring import score_file
+
+    results = sys.stdout
     with redirect_stdout(sys.stderr):  # What a reward prints is no part of the result.
-        result = jaxrl4llm.load(model, mesh=mesh, dtype=dtype).evaluate(**options)
-    passes = [f"pass@{k} {share:.3f}" for k, share in result["pass_at"].items()]
-    print(json.dumps(result) if as_json else "\n".join([describe_evaluation(result), *passes]))
+        for place, found in score_file(data, **options):
+            details = {"rewards": found.parts, "extracted": found.answer, "error": found.error}
+            shown = {"reward": found.value, **details} if as_json else found.value
+            print(json.dumps(shown), file=results)
+            if found.error:
+                print(printable(f"warning: {place}, was not scored: {found.error:.300}"))
 
 
-def generate(
-    model: str,
-    mesh: str | None = None,
-    dtype: str | None = None,
-    as_json: bool = False,
-    **options: Any,
-) -> None:
+def evaluate(model: str, as_json: bool = False, **options: Any) -> None:
+    """Score a model on a data set."""
+    from jaxrl4llm.loop.progress import describe_in_full
+
+    with redirect_stdout(sys.stderr):
+        result = _load(model, options).evaluate(**options)
+    print(json.dumps(result) if as_json else printable("\n".join(describe_in_full(result))))
+
+
+def generate(model: str, as_json: bool = False, **options: Any) -> None:
     """Print one chat reply."""
-    policy = jaxrl4llm.load(model, mesh=mesh, dtype=dtype)
+    policy = _load(model, options)
     reply = policy.complete(**options)
     text = policy.model.tokenizer.decode_reply(reply.tokens)
     if not as_json:
@@ -61,20 +82,13 @@ def generate(
     print(json.dumps({**tokens, "text": text, "finish": reply.finish}))
 
 
-def attention(
-    model: str,
-    mesh: str | None = None,
-    dtype: str | None = None,
-    as_json: bool = False,
-    out: str | None = None,
-    **options: Any,
-) -> None:
+def attention(model: str, as_json: bool = False, out: str | None = None, **options: Any) -> None:
     """Draw a reply's tokens, coloured by WAAD, FAI and attention credit."""
     from jaxrl4llm.cli import heat
     from jaxrl4llm.loop.inspection import read_attention
 
     require(not (out and os.path.lexists(out)), f"{out} already exists; choose a new --out.")
-    scores = read_attention(jaxrl4llm.load(model, mesh=mesh, dtype=dtype), **options)
+    scores = read_attention(_load(model, options), **options)
     if as_json:
         print(json.dumps(scores))
     else:
@@ -95,3 +109,9 @@ def recipes() -> None:
     width = max(map(len, shipped()))
     for name, path in shipped().items():
         print(f"{name:<{width}}  {summary(path)}")
+
+
+def _load(model: str, options: dict[str, Any]) -> "jaxrl4llm.Policy":
+    """Takes the options that are the model's out of `options`."""
+    names = options.keys() & {"mesh", "dtype", "system", "chat_args", "plain"}
+    return jaxrl4llm.load(model, **{name: options.pop(name) for name in names})

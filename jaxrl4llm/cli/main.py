@@ -11,8 +11,14 @@ from jaxrl4llm.base.text import printable
 from jaxrl4llm.cli.arguments import parse
 
 
+class _Warnings(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(f"warning: {super().format(record)}")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    logging.basicConfig(format="warning: %(message)s", level=logging.WARNING)
+    (handler := logging.StreamHandler()).setFormatter(_Warnings())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
     # Orbax's warnings are about its own internals.
     logging.getLogger("absl").setLevel(logging.ERROR)
     try:

@@ -4,7 +4,8 @@ import dataclasses
 import numbers
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from jaxrl4llm.config.reader import Binding, Reader, own_message
 from jaxrl4llm.config.recipes import DEFAULTS, find_recipe
 from jaxrl4llm.config.registry import USERS_MODULES
 from jaxrl4llm.loop.settings import Recorded, Run
+from jaxrl4llm.rewards.endpoint import check_url, is_url
+from jaxrl4llm.rewards.spec import with_absolute_paths
 
 # Begins the text that is recorded in place of rows or a function that were passed from Python.
 FROM_PYTHON = "'<from Python: "
@@ -29,8 +32,9 @@ _PATHS = {
     "Evaluation.data": None,
     "Palette.data": None,
     "Run.data": None,
+    "Run.judge": "@",
     "Run.model": "@",
-    "Run.reward": ":",
+    "Run.reward": None,
 }
 
 
@@ -40,11 +44,16 @@ def build_run(
     """Later recipes override earlier ones, flags override those, and `bindings` come last."""
     require(recipes, "no recipe is given; start with one, such as grpo.")
     given = {name: _plain(value) for name, value in flags.items() if value is not None}
-    objects = {k: v for k, v in given.items() if k in _MAY_BE_OBJECTS and not isinstance(v, str)}
+    if isinstance(given.get("stop"), str):
+        given["stop"] = [given["stop"]]
+    executor = given.pop("executor", None)
+    objects = {k: v for k, v in given.items() if k in _MAY_BE_OBJECTS and not _is_text(k, v)}
     gin.clear_config()
     try:
-        reader = _read(recipes, given | dict.fromkeys(objects.keys() - {"reward"}), bindings)
+        reader = _read(recipes, given | dict.fromkeys(objects), bindings)
         run = _construct()
+        if is_url(run.judge):
+            check_url(run.judge or "")
         text = gin.operative_config_str(max_line_length=100)
     finally:
         gin.clear_config()
@@ -54,13 +63,26 @@ def build_run(
     recorded = _record(Path(recipes[-1]).stem, reader, statements, objects)
     if "eval_data" in objects:
         objects["evaluation"] = dataclasses.replace(run.evaluation, data=objects.pop("eval_data"))
+    if executor is not None:
+        objects["workers"] = dataclasses.replace(run.workers, executor=executor)
     return dataclasses.replace(run, **objects), recorded
+
+
+def _is_text(flag: str, value: Any) -> bool:
+    """Whether gin can write it down. A list is a sum of rewards, but rows of data."""
+    if type(value) is dict:
+        return all(_is_text(flag, inner) for inner in value.values())
+    if flag == "reward" and isinstance(value, list | tuple):
+        return all(isinstance(inner, int | float) or _is_text(flag, inner) for inner in value)
+    return isinstance(value, str)
 
 
 def _plain(value: Any) -> Any:
     """Paths and NumPy scalars in forms that gin can write."""
     if isinstance(value, numbers.Number) and hasattr(value, "item"):
         return value.item()
+    if type(value) is dict:
+        return {name: _plain(inner) for name, inner in value.items()}
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -71,9 +93,8 @@ def _read(recipes: Sequence[str], flags: Mapping[str, Any], bindings: Sequence[s
     for name, value in flags.items():
         if name not in FLAGS:
             raise unknown("keyword", name, FLAGS, "Any other setting goes in bindings=[...].")
-        if name != "reward" or isinstance(value, str):
-            selector, _, setting = FLAGS[name].binding.partition(".")
-            reader.bind("", selector, setting, value, "--" + name.replace("_", "-"))
+        selector, _, setting = FLAGS[name].binding.partition(".")
+        reader.bind("", selector, setting, value, "--" + name.replace("_", "-"))
     for binding in bindings:
         reader.read(binding.strip(), f"-b {binding!r}")
     reader.check_macros()
@@ -86,13 +107,25 @@ def _make_paths_absolute() -> None:
     for key, separator in _PATHS.items():
         name, setting = key.split(".")
         value = gin.get_bindings(f"jaxrl4llm.{name}", resolve_references=False).get(setting)
-        if not isinstance(value, str):
-            continue
-        whole = [] if key == "Run.reward" else [(value, "", "")]
-        for path, *rest in whole + ([value.rpartition(separator)] if separator else []):
-            if os.path.exists(path := os.path.expanduser(path)):
-                gin.bind_parameter(f"jaxrl4llm.{key}", os.path.abspath(path) + "".join(rest))
-                break
+        if value is not None:
+            fix = with_absolute_paths if key == "Run.reward" else partial(_absolute, separator)
+            gin.bind_parameter(f"jaxrl4llm.{key}", _each_text(fix, value))
+
+
+def _absolute(separator: str | None, value: str) -> str:
+    for path, *rest in [(value, "", "")] + ([value.rpartition(separator)] if separator else []):
+        if os.path.exists(path := os.path.expanduser(path)):
+            return os.path.abspath(path) + "".join(rest)
+    return value
+
+
+def _each_text(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _each_text(change, inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_each_text(change, inner) for inner in value)
+    is_text = isinstance(value, str) and not repr(value).startswith(FROM_PYTHON)
+    return change(value) if is_text else value
 
 
 def _construct() -> Run:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Flag(NamedTuple):
+    """Besides plain types: a `dict` is `a=1,b=2` or JSON, and a `list` is a repeated flag."""
+
     binding: str
     type: type
     help: str
@@ -11,9 +13,23 @@ class Flag(NamedTuple):
 
 FLAGS = {
     "model": Flag("Run.model", str, "a Hugging Face id or folder, or a run folder"),
-    "data": Flag("Run.data", str, "a JSON Lines file, or task:NAME"),
-    "eval_data": Flag("Evaluation.data", str, "held-out data"),
-    "reward": Flag("Run.reward", str, "last_number, exact, or file.py:function"),
+    "data": Flag("Run.data", str, "a file, tfds:NAME or task:NAME; repeat DOMAIN=D to mix several"),
+    "eval_data": Flag("Evaluation.data", str, "held-out data; by default some rows are set aside"),
+    "reward": Flag(
+        "Run.reward",
+        str,
+        "math (the default), code, judge, file.py:function, a URL or a sum such as "
+        "'math + 0.2*format'; repeat DOMAIN=R for domains",
+    ),
+    "weights": Flag("Run.weights", dict, "each domain's share of a step, as in maths=3,code=1"),
+    "judge": Flag("Run.judge", str, "for the judge reward: a model, or an OpenAI-compatible URL"),
+    "columns": Flag("Reading.columns", dict, "the data's own names, as in prompt=Q,answer=A"),
+    "template": Flag("Reading.template", str, "makes the prompt, as in '{prompt} Think first.'"),
+    "encoding": Flag("Reading.encoding", str, "of a text file that is not Unicode, as in cp1251"),
+    "system": Flag("Chat.system", str, "a system message, for prompts that have none"),
+    "chat_args": Flag("Chat.arguments", dict, "for the chat template: enable_thinking=false"),
+    "plain": Flag("Chat.plain", bool, "leave the chat template out, as for a base model"),
+    "stop": Flag("Sampling.stop_strings", list, "text that ends a reply; may be repeated"),
     "out": Flag("Run.out", str, "the run folder; one that exists is resumed"),
     "steps": Flag("Run.steps", int, "rollout batches to train on"),
     "prompts": Flag("Run.prompts", int, "prompts in a step"),

@@ -7,7 +7,6 @@ read its bindings again on every call, so a jitted step or another thread could 
 import functools
 import inspect
 import math
-import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,13 +16,15 @@ import optax
 from jaxrl4llm import algorithms
 from jaxrl4llm.algorithms.marks import Function
 from jaxrl4llm.base.errors import require
-from jaxrl4llm.base.records import Sampling
-from jaxrl4llm.config.types import check_type
+from jaxrl4llm.base.records import Chat, Sampling
+from jaxrl4llm.base.types import annotations, check_type
+from jaxrl4llm.data.reading import Reading
 from jaxrl4llm.learner.settings import Updates
 from jaxrl4llm.loop.given import Demonstrations, Preferences
 from jaxrl4llm.loop.sampled import Sampled
 from jaxrl4llm.loop.settings import Evaluation, Run
 from jaxrl4llm.plugins.palette import Palette
+from jaxrl4llm.rewards.workers import Workers
 from jaxrl4llm.rollout.sizing import Rollout
 
 _SETTINGS: dict[str, list[str]] = {}
@@ -39,7 +40,7 @@ def register(function: Function) -> Function:
     parameters = inspect.signature(function).parameters.values()
     settings = [p for p in parameters if p.kind is p.KEYWORD_ONLY or p.default is not p.empty]
     build = functools.partial(functools.partial, function)
-    _add(function.__name__, build, settings, _annotations(function))
+    _add(function.__name__, build, settings, annotations(function))
     if not (module := function.__module__ or "__main__").startswith("jaxrl4llm."):
         USERS_MODULES[function.__name__] = module
     return function
@@ -67,14 +68,14 @@ def _add(
     name: str,
     build: Callable[..., Any],
     settings: Sequence[inspect.Parameter],
-    annotations: dict[str, Any],
+    hints: dict[str, Any],
 ) -> None:
     def factory(**bound: Any) -> Any:
         for setting in settings:
             given = setting.name in bound or setting.default is not setting.empty
             require(given, f"{name}.{setting.name} is not set; bind it in a recipe or with -b.")
         for setting_name, value in bound.items():
-            check_type(f"{name}.{setting_name}", value, annotations.get(setting_name, Any))
+            check_type(f"{name}.{setting_name}", value, hints.get(setting_name, Any))
         return build(**bound)
 
     keywords = [p.replace(kind=p.KEYWORD_ONLY, annotation=p.empty) for p in settings]
@@ -82,13 +83,6 @@ def _add(
     with gin.config.interactive_mode():  # A notebook cell may register a name again.
         gin.external_configurable(factory, name, module="jaxrl4llm")
     _SETTINGS[name] = [setting.name for setting in settings]
-
-
-def _annotations(target: Any) -> dict[str, Any]:
-    try:
-        return typing.get_type_hints(target)
-    except (NameError, TypeError):  # Names that exist only for a type checker.
-        return {}
 
 
 def _add_optax(name: str) -> None:
@@ -117,14 +111,29 @@ def _chain(transforms: Sequence[optax.GradientTransformation]) -> optax.Gradient
     return optax.chain(*transforms)
 
 
+def _fields(target: Any) -> list[inspect.Parameter]:
+    """An empty dict is given as itself, since gin records only the defaults that it can write."""
+    parameters = inspect.signature(target).parameters.values()
+    fields = getattr(target, "__dataclass_fields__", {}).values()
+    empty = {field.name for field in fields if field.default_factory is dict}
+    return [p.replace(default={}) if p.name in empty else p for p in parameters]
+
+
 def _add_built_ins() -> None:
     records = (Run, Sampling, Evaluation, Rollout, Updates, algorithms.Algorithm)
-    parts = (algorithms.Critics, Sampled, Demonstrations, Preferences, Palette)
+    parts = (
+        algorithms.Critics,
+        Sampled,
+        Demonstrations,
+        Preferences,
+        Palette,
+        Chat,
+        Reading,
+        Workers,
+    )
     targets: dict[str, Any] = {"chain": _chain} | {r.__name__: r for r in (*records, *parts)}
     for name, target in targets.items():
-        _add(
-            name, target, list(inspect.signature(target).parameters.values()), _annotations(target)
-        )
+        _add(name, target, _fields(target), annotations(target))
     for stage in algorithms.STAGES:
         register(stage)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jaxrl4llm.base.errors import UsageError
 from jaxrl4llm.base.protocols import Params, Poll
 from jaxrl4llm.base.records import (
     Completion,
@@ -17,15 +16,22 @@ from jaxrl4llm.base.records import (
     Turn,
 )
 from jaxrl4llm.data.examples import Examples
+from jaxrl4llm.data.order import Mixture
 from jaxrl4llm.data.replies import Episode
-from jaxrl4llm.data.tasks import Epochs
+from jaxrl4llm.data.tasks import converted
 
 Encode = Callable[[Prompt, str], tuple[tuple[int, ...], tuple[int, ...]]]
+Read = Callable[[Mapping[str, Any], str], list[Episode]]
+
+
+def check_replies(examples: Examples, read: Read) -> None:
+    for row, place in zip(examples.rows, examples.places, strict=True):
+        read(row, place)
 
 
 def given_groups(
-    examples: Examples, episodes: Sequence[Sequence[Episode]], encode: Encode
-) -> list[Group]:
+    examples: Examples, read: Read, encode: Encode, domain: str = ""
+) -> Sequence[Group]:
     """A group for each row, from that row's episodes."""
 
     def trajectory(episode: Episode) -> Trajectory:
@@ -36,21 +42,18 @@ def given_groups(
             turns.append(Turn(reply, text, Score(episode.reward / len(episode.exchanges))))
         return Trajectory(tuple(turns))
 
-    groups = []
-    for index, (row, place) in enumerate(zip(examples.rows, examples.places, strict=True)):
-        try:
-            trajectories = tuple(map(trajectory, episodes[index]))
-        except UsageError as error:
-            raise UsageError(f"{place}: {error}") from error
+    def group(row: dict[str, Any], index: int) -> Group:
+        trajectories = tuple(map(trajectory, read(row, "the row")))
         prompt = trajectories[0].turns[0].completion.request.prompt
-        groups.append(Group(Task(row, prompt, index), trajectories))
-    return groups
+        return Group(Task(row, prompt, index, domain), trajectories)
+
+    return converted(examples, group)
 
 
 class GivenSource:
     """Each step takes the stream's next `prompts` groups."""
 
-    def __init__(self, stream: Epochs[Group], prompts: int, held_out: Sequence[Group]) -> None:
+    def __init__(self, stream: Mixture[Group], prompts: int, held_out: Sequence[Group]) -> None:
         self._stream, self._prompts, self._held_out = stream, prompts, held_out
         self._drawn = 0
 
@@ -63,7 +66,7 @@ class GivenSource:
         return list(self._held_out)
 
     def spare(self, step: int, poll: Poll) -> list[Group]:
-        return [self._stream(step * self._prompts + n) for n in range(self._prompts)]
+        return self._stream.items(step * self._prompts, self._prompts)
 
     def publish(self, params: Params, version: int) -> None:
         """Nothing is sampled, so the weights are not needed."""

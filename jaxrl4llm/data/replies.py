@@ -4,9 +4,10 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jaxrl4llm.base.columns import is_gap
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.records import Prompt, as_messages
-from jaxrl4llm.data.examples import check_messages
+from jaxrl4llm.data.rows import check_messages
 
 _REPLY_COLUMNS = ("completion", "solution", "answer")
 
@@ -53,18 +54,13 @@ def preference(row: Mapping[str, Any], place: str) -> list[Episode]:
 
 
 def reply_column(row: Mapping[str, Any]) -> str | None:
-    # Data frames mark a gap with NaN.
-    return next((name for name in _REPLY_COLUMNS if not _is_gap(row.get(name))), None)
-
-
-def _is_gap(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and value != value)
+    return next((name for name in _REPLY_COLUMNS if not is_gap(row.get(name))), None)
 
 
 def _exchanges(row: Mapping[str, Any], column: str, place: str) -> list[Exchange]:
     """From text, from messages that go on from the prompt, or from a whole chat."""
     value, place = row[column], f"{place}, column {column!r},"
-    if isinstance(value, str | numbers.Number) and not _is_gap(value):
+    if isinstance(value, str | numbers.Number) and not is_gap(value):
         return [Exchange(row["prompt"], str(value))]
     chat = check_messages(value, f"{place} is", "neither text nor")
     require(

@@ -1,39 +1,58 @@
-"""Tokenised examples, and the order in which a run draws them."""
+"""Examples in tokens. They are made when they are drawn, and checked before step 1."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxrl4llm.base.errors import UsageError
 from jaxrl4llm.base.records import Prompt, Task
 from jaxrl4llm.data.examples import Examples
+from jaxrl4llm.data.storage import Lazy
 
 Item = TypeVar("Item")
 
+# Beyond this many rows, only the longest are tokenised before they are drawn.
+_ALL_UP_TO = 10_000
+# What a chat template may write for one more row, besides the row's own text.
+_MARGIN = 64
 
-def tokenize(examples: Examples, encode: Callable[[Prompt], tuple[int, ...]]) -> list[Task]:
-    """Encodes every prompt, so that one that does not fit is found before any work is done."""
-    tasks = []
-    for index, (row, place) in enumerate(zip(examples.rows, examples.places, strict=True)):
+
+def converted(examples: Examples, convert: Callable[[dict[str, Any], int], Item]) -> Sequence[Item]:
+    """`convert` takes a row and its index in the source. Its errors are given the row's place."""
+    rows, places, indices = examples.rows, examples.places, examples.facts["index"]
+
+    def make(position: int) -> Item:
         try:
-            tasks.append(Task(row, encode(row["prompt"]), index))
+            return convert(rows[position], int(indices[position]))
         except UsageError as error:
-            raise UsageError(f"{place}: {error}") from error
-    return tasks
+            raise UsageError(f"{places[position]}: {error}") from error
+
+    return Lazy(make, range(len(examples)))
 
 
-class Epochs(Generic[Item]):
-    """Each task once an epoch. The order follows from the seed, so one integer resumes it."""
+def tokenize(
+    examples: Examples, encode: Callable[[Prompt], tuple[int, ...]], domain: str = ""
+) -> Sequence[Task]:
+    return converted(examples, lambda row, index: Task(row, encode(row["prompt"]), index, domain))
 
-    def __init__(self, tasks: Sequence[Item], *, seed: int, shuffle: bool = True) -> None:
-        self._tasks, self._seed, self._shuffle = tasks, seed, shuffle
-        self._epoch, self._order = -1, np.arange(len(tasks))
 
-    def __call__(self, draw: int) -> Item:
-        epoch, place = divmod(draw, len(self._tasks))
-        if self._shuffle and epoch != self._epoch:
-            # NumPy keeps RandomState's stream the same across releases, unlike Generator's.
-            random = np.random.RandomState([self._seed, epoch])
-            self._epoch, self._order = epoch, random.permutation(len(self._tasks))
-        return self._tasks[self._order[place]]
+def to_check(
+    examples: Examples, size: str, room: int, frame: Callable[[dict[str, Any]], int]
+) -> list[int]:
+    """The positions to tokenise now, so that none of the others can be refused later.
+
+    A token is at least a byte, so a row whose bytes fit needs no tokenising to be safe.
+
+    Args:
+        examples: The data.
+        size: The fact that counts the bytes which become tokens.
+        room: The tokens that a row may take.
+        frame: The tokens that are written around a row's text.
+    """
+    if len(examples) <= _ALL_UP_TO:
+        return list(range(len(examples)))
+    sizes, forms, rows = examples.facts[size], examples.one_of_each_form(), examples.rows
+    added = max(frame(rows[position]) for position in forms) + _MARGIN
+    longest = np.argsort(-sizes, kind="stable")[:_ALL_UP_TO]
+    return np.unique([*forms, *longest, *np.flatnonzero(sizes + added > room)]).tolist()

@@ -69,7 +69,7 @@ class Learner:
         layout = partial(
             choose_layout, decoder, updates, beside=self._team.size if self._team else 0
         )
-        self._layout = partial(layout, whole_groups=algorithm.compares_rows)
+        self.layout = partial(layout, whole_groups=algorithm.compares_rows)
         self._passes = PolicyPasses(decoder, layout)
         objective = partial(steps.policy_loss, decoder, algorithm)
         self._policy = Descent(
@@ -125,7 +125,7 @@ class Learner:
         )
         policy, tally = Weights(state.params, state.opt_state), Tally()
         for minibatch in self._minibatches(batch, seed):
-            rows, layout = self._rows_that_matter(minibatch), self._layout(batch)
+            rows, layout = self._rows_that_matter(minibatch), self.layout(batch)
             policy = self._policy.update(policy, self._weigh(minibatch), rows, layout, tally, poll)
             poll = no_poll
         critics, learned = self._teach_critics(state.critics, batch, seed)
@@ -159,7 +159,7 @@ class Learner:
     ) -> Metrics:
         """The batch's loss and what its terms log, with no update."""
         batch, tally = self._credit(state, batch, reference, 0, poll)[0], Tally()
-        self._policy.measure(state.params, self._weigh(batch), self._layout(batch), tally, poll)
+        self._policy.measure(state.params, self._weigh(batch), self.layout(batch), tally, poll)
         return tally.means()
 
     def _credit(

@@ -91,11 +91,15 @@ def choose_layout(
     )
 
 
+def saved_bytes(decoder: Decoder, length: int, remat: bool) -> int:
+    """What a row's forward pass keeps for the backward one."""
+    c = decoder.config
+    between, inside = 4 * c.width, (5 * c.width + 2 * c.mlp_width) * decoder.dtype.itemsize
+    return int(length * (c.layers * between + (1 if remat else c.layers) * inside))
+
+
 def _needs_remat(decoder: Decoder, length: int, beside: int) -> bool:
-    c, mesh = decoder.config, decoder.mesh
-    saved = (
-        length * c.layers * (4 * c.width + (5 * c.width + 2 * c.mlp_width) * decoder.dtype.itemsize)
-    )
+    mesh, saved = decoder.mesh, saved_bytes(decoder, length, remat=False)
     weights = 4 * parameter_count(decoder.shapes())
     # Weights, two moments, two gradients and the sampler's copy; of the others, the first three.
     state = (6 * weights + 3 * 4 * beside) / (mesh.shape["fsdp"] * mesh.shape["tensor"])

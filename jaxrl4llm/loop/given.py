@@ -1,17 +1,17 @@
 """The feeds whose replies come from the data."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 from jaxrl4llm.base.collation import shape_for
 from jaxrl4llm.base.errors import require
-from jaxrl4llm.data.examples import Examples
-from jaxrl4llm.data.given import GivenSource, given_groups
-from jaxrl4llm.data.replies import Episode, demonstration, preference
-from jaxrl4llm.data.tasks import Epochs
+from jaxrl4llm.data.domains import Domain
+from jaxrl4llm.data.given import GivenSource, Read, check_replies, given_groups
+from jaxrl4llm.data.replies import demonstration, preference
 from jaxrl4llm.learner.needs import find_needs, reads_behavior_logp
 from jaxrl4llm.loop.settings import Run, Supply
+from jaxrl4llm.loop.tokenizing import tokenize_domains
 from jaxrl4llm.models.model import Model
 
 
@@ -23,14 +23,14 @@ class Demonstrations:
         return 1
 
     def prepare(
-        self, run: Run, data: Examples, held_out: Examples | None
+        self, run: Run, domains: Sequence[Domain], cleanup: ExitStack
     ) -> Callable[[Model], Supply]:
         require(
             not find_needs(run.algorithm).has_advantages,
             "the algorithm learns from rewards, but demonstrations have none; use sft alone, and "
             "give its run folder to the next recipe as --model.",
         )
-        return _prepare(demonstration, "demonstrations", run, data, held_out)
+        return _prepare(demonstration, "demonstrations", run, domains)
 
 
 @dataclass(frozen=True)
@@ -41,17 +41,13 @@ class Preferences:
         return 2
 
     def prepare(
-        self, run: Run, data: Examples, held_out: Examples | None
+        self, run: Run, domains: Sequence[Domain], cleanup: ExitStack
     ) -> Callable[[Model], Supply]:
-        return _prepare(preference, "pairs", run, data, held_out)
+        return _prepare(preference, "pairs", run, domains)
 
 
 def _prepare(
-    read: Callable[[Mapping[str, Any], str], list[Episode]],
-    noun: str,
-    run: Run,
-    data: Examples,
-    held_out: Examples | None,
+    read: Read, noun: str, run: Run, domains: Sequence[Domain]
 ) -> Callable[[Model], Supply]:
     require(
         not run.prompters,
@@ -63,19 +59,25 @@ def _prepare(
         f"the algorithm reads the sampler's log-probabilities, but {noun} from the data have none; "
         "choose another algorithm.",
     )
-    splits = (data, held_out or Examples([], []))
-    episodes = [list(map(read, split.rows, split.places)) for split in splits]
+    for domain in domains:
+        for examples in filter(None, (domain.data, domain.held_out)):
+            check_replies(examples, read)
 
     def supply(model: Model) -> Supply:
-        groups, others = (
-            given_groups(split, own, model.encode_exchange)
-            for split, own in zip(splits, episodes, strict=True)
+        stream, checked, others = tokenize_domains(
+            run,
+            domains,
+            model,
+            lambda examples, name: given_groups(examples, read, model.encode_exchange, name),
+            "row_bytes",
+            reserved=0,
         )
-        stream = Epochs(groups, seed=run.seed, shuffle=run.shuffle)
         return Supply(
-            shape_for(groups + others, run.prompts),
+            shape_for(checked + others, run.prompts),
             f"{run.prompts} {noun}",
             lambda edit: GivenSource(stream, run.prompts, others),
+            lambda params: [stream.draw(domain.name, 0) for domain in domains],
+            [len(group.task.prompt) for group in checked],
         )
 
     return supply

@@ -1,5 +1,6 @@
 """Decides when trouble has lasted long enough to stop a run."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,25 +10,20 @@ from jaxrl4llm.loop.statistics import commonest_error
 
 
 class Health:
-    """Counts consecutive steps on which most rewards failed, or the gradients did."""
+    """Counts consecutive steps on which most of a domain's rewards failed, or the gradients did."""
 
     def __init__(self, patience: int, steps: int) -> None:
         self._patience = min(patience, steps)
         self._or_wait = ", or raise Run.patience" if patience < steps else ""
-        self._bad_rewards = self._bad_gradients = self._bad_critics = 0
+        self._bad_rewards = Counter[str]()
+        self._bad_gradients = self._bad_critics = 0
 
     def check(self, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
-        episodes = sum(len(group.trajectories) for group in groups)
-        mostly_failed = 2 * sum(len(group.rewards) for group in groups) <= episodes
-        self._bad_rewards = self._bad_rewards + 1 if mostly_failed else 0
+        for domain in {group.task.domain for group in groups}:
+            self._check_rewards(domain, [g for g in groups if g.task.domain == domain])
         all_skipped = metrics.get("skipped_updates") and not metrics["updates"]
         self._bad_gradients = self._bad_gradients + 1 if all_skipped else 0
         self._bad_critics = self._bad_critics + 1 if metrics.get("critic_skipped_updates") else 0
-        if self._bad_rewards >= self._patience:
-            raise RunFailed(
-                f"the reward failed on half or more of the samples for {self._patience} steps in a "
-                f"row ({commonest_error(groups)}). Repair it{self._or_wait}."
-            )
         if self._bad_gradients >= self._patience:
             raise RunFailed(
                 f"the gradient was not finite for {self._patience} steps in a row, so the weights "
@@ -37,6 +33,17 @@ class Health:
             raise RunFailed(
                 f"a critic's gradient was not finite for {self._patience} steps in a row. Check "
                 "the rewards' size, or try --dtype float32 or a lower critic_learning_rate."
+            )
+
+    def _check_rewards(self, domain: str, groups: Sequence[Group]) -> None:
+        episodes = sum(len(group.trajectories) for group in groups)
+        mostly_failed = 2 * sum(len(group.rewards) for group in groups) <= episodes
+        self._bad_rewards[domain] = self._bad_rewards[domain] + 1 if mostly_failed else 0
+        if self._bad_rewards[domain] >= self._patience:
+            raise RunFailed(
+                f"the reward{domain and f' of {domain}'} failed on half or more of the samples for "
+                f"{self._patience} steps in a row ({commonest_error(groups)}). Repair "
+                f"it{self._or_wait}."
             )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from jaxrl4llm.base.records import Group
 from jaxrl4llm.checkpoint.folder import RunFolder
 from jaxrl4llm.loop.health import reward_warning
-from jaxrl4llm.loop.progress import Display, describe_evaluation, describe_warm_up
+from jaxrl4llm.loop.progress import Display, describe_evaluation, describe_slices, describe_warm_up
 from jaxrl4llm.loop.settings import Run
 
 # Enough to read what a policy is doing, without filling a disk.
@@ -40,10 +40,12 @@ class Journal:
         self._display.step_done(metrics, self._run.steps)
         self._warn(groups)
         if (kept := sum(group.kept for group in groups)) < self._run.prompts:
+            each = metrics.get("domains", {}).items()
+            counts = ", ".join(f"{k} {v['kept_groups']} of {v['sampled_groups']}" for k, v in each)
             self._display.say(
                 f"warning: {kept} of {len(groups)} groups passed Sampled.keep, so the step has "
                 f"fewer than {self._run.prompts}. Raise Sampled.refills or --samples, or use tasks "
-                "that the model sometimes solves and sometimes fails."
+                f"that the model sometimes solves and sometimes fails.{counts and f' {counts}.'}"
             )
         if metrics["skipped_updates"] or metrics.get("critic_skipped_updates"):
             self._display.say("warning: a gradient was not finite, so its update was skipped.")
@@ -51,8 +53,10 @@ class Journal:
     def evaluation(self, step: int, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
         result = {"step": step, **metrics}
         self._folder.evaluations.append(result)
-        self._plot("eval", result | {f"pass_at_{k}": v for k, v in result["pass_at"].items()})
+        self._plot("eval", result)
         self._display.say(f"held out, after step {step}: {describe_evaluation(result)}")
+        for line in describe_slices(result):
+            self._display.say(line)
         self._warn(groups)
         self.evaluated.add(step)
 
@@ -64,9 +68,16 @@ class Journal:
             self._display.say(warning)
 
     def _plot(self, section: str, values: Mapping[str, Any]) -> None:
-        for name, value in values.items():
-            if name != "step" and isinstance(value, int | float):
-                self._board.add_scalar(f"{section}/{name}", value, values["step"])
+        for name, value in _curves(section, values):
+            if name != f"{section}/step":
+                self._board.add_scalar(name, value, values["step"])
+
+
+def _curves(name: str, value: Any) -> Iterator[tuple[str, float]]:
+    if isinstance(value, int | float):
+        yield name, value
+    for key, inner in value.items() if isinstance(value, Mapping) else ():
+        yield from _curves(f"{name}/{key}", inner)
 
 
 def _episodes(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
@@ -79,10 +90,13 @@ def _episodes(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
                 "step": step,
                 "id": turn.completion.request.id,
                 "example": group.task.index,
+                **({"domain": group.task.domain} if group.task.domain else {}),
                 "prompt": group.task.row["prompt"],
                 "answer": group.task.row.get("answer"),
                 "completion": turn.text,
                 "reward": turn.score.value,
+                "rewards": turn.score.parts,
+                "extracted": turn.score.answer,
                 "error": turn.score.error,
                 "kept": group.kept,
                 "finish": turn.completion.finish,

@@ -7,6 +7,7 @@ from jaxrl4llm.base.errors import RunFailed
 from jaxrl4llm.base.protocols import Params, Poll
 from jaxrl4llm.loop.health import Health
 from jaxrl4llm.loop.journal import Journal
+from jaxrl4llm.loop.overview import describe_plan
 from jaxrl4llm.loop.plan import Plan
 from jaxrl4llm.loop.progress import Display
 from jaxrl4llm.loop.signals import Interrupted, StopRequest
@@ -75,16 +76,13 @@ def _train(
 
 
 def _opening(plan: Plan) -> str:
-    run, devices = plan.run, plan.manifest["devices"]
+    run = plan.run
     lines = [
         f"{'Resuming' if plan.start else 'Training'} {run.model} in {plan.folder.path}",
-        f"{len(plan.data.rows):,} examples, {plan.supply.summary} a step, "
-        f"{devices['dtype']} on {devices['count']} x {devices['kind']}",
+        *describe_plan(plan),
     ]
     if plan.start == run.steps:
         lines.append(f"All {run.steps} steps are done already; raise --steps to go on.")
-    elif run.evaluation.every and not plan.evaluates:
-        lines.append("There is no held-out evaluation; pass --eval-data to have one.")
     return "\n".join(lines)
 
 

@@ -1,9 +1,11 @@
 """What `run.json` records, and which changes a resumed run may make."""
 
+import dataclasses
+import hashlib
 import os
 import platform
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import PurePath
 from typing import Any
@@ -11,17 +13,23 @@ from typing import Any
 from jaxrl4llm import __version__
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.checkpoint.folder import RunFolder
+from jaxrl4llm.data.domains import Domain
 from jaxrl4llm.data.examples import Examples
 from jaxrl4llm.loop.origin import Origin
-from jaxrl4llm.loop.settings import Recorded
+from jaxrl4llm.loop.settings import Recorded, Run
+from jaxrl4llm.rewards.workers import Workers
 from jaxrl4llm.sharding.mesh import describe
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
+# An absolute path in a setting, up to `:function`, `@step` or the closing quotation mark.
+_PATH = re.compile(r"""(?<=['" *+])(/[^'"]*?)(?=:\w|@\w+['"]|['"])""")
 # These change how long a run lasts or how it is computed, and not what it is. Data is compared by
 # its contents, so its path is here too.
 _MAY_CHANGE = {
+    "Evaluation.by",
     "Evaluation.data",
     "Evaluation.every",
+    "Reading.encoding",
     "Rollout.slots",
     "Rollout.tokens_per_dispatch",
     "Run.data",
@@ -29,17 +37,17 @@ _MAY_CHANGE = {
     "Run.keep_checkpoints",
     "Run.mesh",
     "Run.patience",
-    "Run.reward_timeout",
     "Run.save_every",
     "Run.steps",
     "Sampled.refills",
     "Updates.remat",
     "Updates.row_length",
+    *(f"Workers.{field.name}" for field in dataclasses.fields(Workers)),
 }
 
 
 def new_manifest(
-    recorded: Recorded, origin: Origin, data: Examples, held_out: Examples | None
+    run: Run, recorded: Recorded, origin: Origin, domains: Sequence[Domain]
 ) -> dict[str, Any]:
     decoder = origin.model.decoder
     device = decoder.mesh.devices.flat[0]
@@ -57,8 +65,14 @@ def new_manifest(
             "dtype": decoder.dtype.name,
         },
         "model_revision": origin.revision,
-        "data": _identity(data),
-        "eval_data": _identity(held_out) if held_out else None,
+        "data": _identity({domain.name: domain.data for domain in domains}),
+        "eval_data": _identity({d.name: d.held_out for d in domains if d.held_out}),
+        "set_aside": any(domain.set_aside for domain in domains),
+        "prompting": {
+            "chat": dataclasses.asdict(run.chat),
+            "template": getattr(run.reading, "template", None),
+            "stop_strings": list(run.sampling.stop_strings),
+        },
         "settings": dict(recorded.values),
     }
 
@@ -92,10 +106,20 @@ def continued(old: Mapping[str, Any], new: Mapping[str, Any], folder: RunFolder)
 
 def _same(was: str, now: str) -> bool:
     """Compares values as written. A path that is gone equals one with the same name: it moved."""
-    old, new = (PurePath(value.strip("'\"")) for value in (was, now))
-    moved = old.is_absolute() and new.is_absolute() and old.name == new.name
-    return was == now or (moved and not os.path.exists(re.sub(r"[:@]\w+$", "", str(old))))
+    old, new = (re.split(_PATH, value) for value in (was, now))
+    return len(old) == len(new) and all(
+        one == other or (_moved(PurePath(one), PurePath(other)) and n % 2)
+        for n, (one, other) in enumerate(zip(old, new, strict=True))
+    )
 
 
-def _identity(examples: Examples) -> dict[str, Any]:
-    return {"rows": len(examples.rows), "fingerprint": examples.fingerprint()}
+def _moved(old: PurePath, new: PurePath) -> bool:
+    return old.name == new.name and not os.path.exists(old)
+
+
+def _identity(by_domain: Mapping[str, Examples]) -> dict[str, Any] | None:
+    each = "".join(f"{name}:{examples.fingerprint()};" for name, examples in by_domain.items())
+    rows = sum(map(len, by_domain.values()))
+    return (
+        {"rows": rows, "fingerprint": hashlib.sha256(each.encode()).hexdigest()} if rows else None
+    )

@@ -1,7 +1,9 @@
 """Checks everything about a run that can be checked before a file is written."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +11,10 @@ from jaxrl4llm.base.collation import BatchShape
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.sizes import round_up
 from jaxrl4llm.checkpoint.folder import RunFolder
-from jaxrl4llm.data.examples import Examples, held_out_twin, load_examples
+from jaxrl4llm.data.domains import Domain, load_domains, with_held_out
 from jaxrl4llm.learner.critics import check_critics
 from jaxrl4llm.learner.needs import compares_within_groups, find_needs
+from jaxrl4llm.loop.evaluation import check_slices
 from jaxrl4llm.loop.manifest import continued, new_manifest
 from jaxrl4llm.loop.origin import Origin, find_origin, run_origin
 from jaxrl4llm.loop.settings import Recorded, Run, Supply
@@ -35,40 +38,48 @@ class Plan:
     origin: Origin
     critic: Origin | None
     start: int
-    data: Examples
-    evaluates: bool
+    domains: Sequence[Domain]
     supply: Supply
 
+    @property
+    def evaluates(self) -> bool:
+        return any(domain.held_out for domain in self.domains)
 
-def make_plan(run: Run, recorded: Recorded) -> Plan:
-    """Cheap checks come first, so that a typo is reported before a model is downloaded."""
+
+def make_plan(run: Run, recorded: Recorded, cleanup: ExitStack) -> Plan:
+    """Cheap checks come first, so that a typo is reported before a model is downloaded.
+
+    Closing `cleanup` ends the workers that the plan holds.
+    """
     require(run.model, "no model is set; pass --model with a Hugging Face id or a folder.")
     require(
-        run.data is not None, "no data is set; pass --data with a JSON Lines file or task:NAME."
+        run.data is not None, "no data is set; pass --data with a file, tfds:NAME or task:NAME."
     )
     assert run.model is not None and run.data is not None
     folder = RunFolder(run.out or _unused_folder(recorded.name))
     folder.check_usable()
     find_needs(run.algorithm)
     mesh = make_mesh(run.mesh)
-    data, held_out = load_examples(run.data), _load_held_out(run)
-    make_supply = run.source.prepare(run, data, held_out)
+    start = max(folder.saved_steps(), default=0)
+    earlier = folder.read_manifest() if start or folder.metrics.read() else None
+    # Rows that were set aside stay so, and those that were trained on are never held out.
+    domains = _load_domains(run, earlier["set_aside"] if earlier else run.evaluation.every > 0)
+    make_supply = run.source.prepare(run, domains, cleanup)
     _check_group_size(run)
 
-    start = max(folder.saved_steps(), default=0)
     if start:
         origin = run_origin(folder, None, mesh, run.dtype)
     else:
         origin = find_origin(run.model, mesh, run.dtype)
-    manifest = new_manifest(recorded, origin, data, held_out)
-    if start or folder.metrics.read():
-        manifest = continued(folder.read_manifest(), manifest, folder)
+    origin = replace(origin, model=origin.model.with_chat(run.chat))
+    manifest = new_manifest(run, recorded, origin, domains)
+    if earlier:
+        manifest = continued(earlier, manifest, folder)
     supply = make_supply(origin.model)
     for prompter in run.prompters:
         prompter.check(origin.model)
     critic = _find_critic(run, origin.model, supply.shape, folder if start else None)
-    evaluates = held_out is not None
-    return Plan(run, recorded, folder, manifest, origin, critic, start, data, evaluates, supply)
+    return Plan(run, recorded, folder, manifest, origin, critic, start, domains, supply)
 
 
 def _check_group_size(run: Run) -> None:
@@ -107,11 +118,18 @@ def _find_critic(
     return origin
 
 
-def _load_held_out(run: Run) -> Examples | None:
-    data = held_out_twin(run.data) if run.evaluation.data is None else run.evaluation.data
-    if data is None or not run.evaluation.every:
-        return None
-    return load_examples(data, split="test").first(run.evaluation.examples)
+def _load_domains(run: Run, may_set_aside: bool) -> list[Domain]:
+    assert run.data is not None
+    domains, evaluation = (
+        load_domains(run.data, run.reading, run.reward, run.weights),
+        run.evaluation,
+    )
+    if evaluation.every or may_set_aside:
+        domains = with_held_out(
+            domains, evaluation.data, run.reading, evaluation.examples, may_set_aside
+        )
+        check_slices(evaluation.by, [domain.held_out or domain.data for domain in domains])
+    return domains if evaluation.every else [replace(one, held_out=None) for one in domains]
 
 
 def _unused_folder(name: str) -> Path:

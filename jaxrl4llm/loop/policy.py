@@ -1,35 +1,46 @@
 """A model with its weights, ready to reply, be scored or be exported."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from jaxrl4llm.base.errors import RunFailed, require
 from jaxrl4llm.base.protocols import Params
-from jaxrl4llm.base.records import Completion, Prompt, Request, Sampling
+from jaxrl4llm.base.records import Chat, Completion, Prompt, Request, Sampling
 from jaxrl4llm.base.sizes import round_up
 from jaxrl4llm.checkpoint.folder import RunFolder
-from jaxrl4llm.data.examples import Data, check_prompt, load_examples
+from jaxrl4llm.data.domains import ByDomain, load_domains
+from jaxrl4llm.data.examples import load_examples
+from jaxrl4llm.data.reading import PROMPT_COLUMNS, Reading
+from jaxrl4llm.data.rows import check_prompt, understand
+from jaxrl4llm.data.sources import Data
 from jaxrl4llm.data.tasks import tokenize
+from jaxrl4llm.data.template import placeholders
 from jaxrl4llm.loop.compilation import enable_compilation_cache
+from jaxrl4llm.loop.evaluation import check_slices, evaluation_metrics
 from jaxrl4llm.loop.health import reward_warning
 from jaxrl4llm.loop.origin import find_origin
 from jaxrl4llm.loop.progress import Display
-from jaxrl4llm.loop.statistics import commonest_error, evaluation_metrics
+from jaxrl4llm.loop.scoring import RunScorer
+from jaxrl4llm.loop.statistics import commonest_error
 from jaxrl4llm.models.export import export
 from jaxrl4llm.models.model import Model
 from jaxrl4llm.plugins.palette import Palette, steering
-from jaxrl4llm.rewards.lookup import Reward, find_reward
-from jaxrl4llm.rewards.scorer import FunctionScorer
+from jaxrl4llm.rewards.spec import Reward
+from jaxrl4llm.rewards.workers import Workers
 from jaxrl4llm.rollout.scheduler import Sampler
 from jaxrl4llm.rollout.source import Episodes
-from jaxrl4llm.sharding.mesh import make_mesh
+from jaxrl4llm.sharding.mesh import describe, make_mesh
 
 
 class Policy:
     """The keywords that its methods do not name are those of `Sampling`.
+
+    A run's policy is prompted as it was in training: with its template and its stop strings.
 
     `steer` is for a run that was trained with `palette`. It puts a random prefix before the prompt,
     drawn to resemble the rows of some data, or from the whole palette if it is `"prior"`.
@@ -37,6 +48,7 @@ class Policy:
 
     def __init__(self, model: Model, params: Params, run: RunFolder | None = None) -> None:
         self.model, self.params, self._run = model, params, run
+        self._prompting = run.read_manifest()["prompting"] if run else {}
         self._samplers: dict[tuple[int, int, int], Sampler] = {}
 
     def generate(
@@ -50,47 +62,69 @@ class Policy:
         self, prompt: Prompt, *, seed: int = 0, steer: Data | None = None, **sampling: Any
     ) -> Completion:
         """One chat reply, with its tokens and their log-probabilities."""
-        settings, (edit, added) = Sampling(**sampling), self._steering(steer)
-        tokens = self.model.encode(
-            check_prompt(prompt, "the request"), settings.max_new_tokens, added
-        )
+        settings, (edit, added) = self._sampling(sampling), self._steering(steer)
+        prompt, template = check_prompt(prompt, "the request"), self._prompting.get("template")
+        if template and set(placeholders(template)) <= set(PROMPT_COLUMNS):
+            row = dict.fromkeys(PROMPT_COLUMNS, prompt)
+            prompt = understand(row, Reading(template=template))["prompt"]
+        tokens = self.model.encode(prompt, settings.max_new_tokens, added)
         sampler = self._sampler(1, len(tokens) + added, settings.max_new_tokens)
         return sampler.complete([edit(Request((0, 0, 0), tokens, settings, seed))])[0]
 
     def evaluate(
         self,
-        data: Data,
+        data: ByDomain[Data],
         *,
-        reward: Reward = "last_number",
+        reward: ByDomain[Reward] | None = None,
         samples: int = 1,
         examples: int | None = None,
+        by: str | Sequence[str] = (),
         seed: int = 0,
         steer: Data | None = None,
+        judge: str | None = None,
+        workers: Workers = Workers(),
+        columns: Mapping[str, str] | None = None,
+        template: str | None = None,
+        encoding: str | None = None,
         **sampling: Any,
     ) -> dict[str, Any]:
-        """Scores the first `examples` rows. A built-in task is scored on its held-out split."""
+        """Scores the first `examples` rows of each domain, from the held-out split if there is one.
+
+        `by` names columns to slice the results by. The other keywords are the command's flags.
+        """
         require(samples > 0, f"samples is {samples}; set it to 1 or more.")
         require(examples is None or examples > 0, f"examples is {examples}; set it to 1 or more.")
-        settings, scorer = Sampling(**sampling), FunctionScorer(find_reward(reward))
-        rows = load_examples(data, split="test").first(examples)
-        scorer.check(rows.rows, rows.places)
-        edit, added = self._steering(steer)
-        tasks = tokenize(rows, lambda text: self.model.encode(text, settings.max_new_tokens, added))
-        longest = max(len(task.prompt) for task in tasks) + added
-        sampler = self._sampler(len(tasks) * samples, longest, settings.max_new_tokens)
-        decode = self.model.tokenizer.decode_reply
-        episodes = Episodes(sampler, scorer, decode, settings, samples, seed, edit)
-        with Display().live() as display:
+        settings, (edit, added) = self._sampling(sampling), self._steering(steer)
+        reading = Reading(columns or {}, template or self._prompting.get("template"), encoding)
+        whole = load_domains(data, reading, reward, held_out=True)
+        domains = [replace(domain, data=domain.data.first(examples)) for domain in whole]
+        check_slices(by := [by] if isinstance(by, str) else by, [one.data for one in domains])
+        decoder, decode = self.model.decoder, self.model.tokenizer.decode_reply
+        scorer = RunScorer(domains, workers, judge, describe(decoder.mesh), decoder.dtype.name)
+        with closing(scorer), Display().live() as display:
+            scorer.check(domains)
+            for notice in scorer.notices:
+                display.say(notice)
+            encode = partial(
+                self.model.encode, max_new_tokens=settings.max_new_tokens, prefix=added
+            )
+            tasks = [task for one in domains for task in tokenize(one.data, encode, one.name)]
+            longest = max(len(task.prompt) for task in tasks) + added
+            sampler = self._sampler(len(tasks) * samples, longest, settings.max_new_tokens)
+            episodes = Episodes(sampler, scorer, decode, settings, samples, seed, edit)
             groups = episodes.run(dict(enumerate(tasks)), partial(display.working, "evaluating"))
         if not any(group.rewards for group in groups):
             raise RunFailed(f"the reward failed on every sample ({commonest_error(groups)}).")
         if warning := reward_warning(groups):
             display.say(warning)
-        return evaluation_metrics(groups)
+        return evaluation_metrics(groups, by)
 
     def export(self, folder: str | os.PathLike[str], *, dtype: str | None = None) -> Path:
         """Writes a complete Hugging Face folder; in float32, which keeps every bit, by default."""
         return export(self.model, self.params, Path(folder), dtype=dtype)
+
+    def _sampling(self, given: Mapping[str, Any]) -> Sampling:
+        return Sampling(**{"stop_strings": self._prompting.get("stop_strings", ()), **given})
 
     def _steering(self, steer: Data | None) -> tuple[Callable[[Request], Request], int]:
         """What changes each request, and the tokens that it adds."""
@@ -118,9 +152,21 @@ class Policy:
 
 
 def load(
-    model: str | os.PathLike[str], *, mesh: str | None = None, dtype: str | None = None
+    model: str | os.PathLike[str],
+    *,
+    mesh: str | None = None,
+    dtype: str | None = None,
+    system: str | None = None,
+    chat_args: Mapping[str, Any] | None = None,
+    plain: bool | None = None,
 ) -> Policy:
-    """Opens a hub id, a Hugging Face folder, or a run folder (`RUN`, `RUN@40`, `RUN@best`)."""
+    """Opens a hub id, a Hugging Face folder, or a run folder (`RUN`, `RUN@40`, `RUN@best`).
+
+    The last three keywords are `Chat`'s settings. A run's own are the default.
+    """
     enable_compilation_cache()
     origin = find_origin(os.fspath(model), make_mesh(mesh), dtype)
-    return Policy(origin.model, origin.read_params(), origin.run)
+    chat = origin.run.read_manifest()["prompting"]["chat"] if origin.run else {}
+    given = {"system": system, "arguments": chat_args, "plain": plain}
+    chat |= {name: value for name, value in given.items() if value is not None}
+    return Policy(origin.model.with_chat(Chat(**chat)), origin.read_params(), origin.run)

@@ -54,6 +54,9 @@ class Display:
         head, tail = f"{first} {_number(metrics[first])}", f"{speed:,.0f} tokens/s  {left} left"
         self._bar.update(self._task, status=f"{head}  {tail}")
         length = f"  length {metrics['reply_length']:.0f}" if metrics["tokens"] else ""
+        each = {name: own["reward"] for name, own in metrics.get("domains", {}).items()}
+        shown = [f"{k} {_number(v)}" for k, v in (each or metrics.get("rewards", {})).items()]
+        head += f" ({', '.join(shown)})" * bool(shown)
         self.say(
             f"step {metrics['step']:>{len(str(steps))}}/{steps}  {head}  "
             f"entropy {_number(metrics['entropy'])}{length}  {tail}"
@@ -69,9 +72,38 @@ def describe_evaluation(result: Mapping[str, Any]) -> str:
     if "loss" in result:
         shown = [f"{k} {_number(result[k])}" for k in ("loss", "pair_accuracy") if k in result]
         return f"{', '.join(shown)} on {result['examples']} examples"
-    interval = result["interval"]
+    reward = _with_interval(result["reward"], result["interval"])
+    return f"reward {reward} on {result['examples']} examples"
+
+
+def describe_slices(result: Mapping[str, Any]) -> list[str]:
+    return [
+        f"  {column} {value}: {describe_evaluation(own)}"
+        for column, slices in result.get("slices", {}).items()
+        for value, own in slices.items()
+    ]
+
+
+def describe_in_full(result: Mapping[str, Any]) -> list[str]:
+    intervals, lengths = result["intervals"], result["lengths"]
+    lines = [describe_evaluation(result)]
+    lines += [f"  {name} {_number(mean)}" for name, mean in result.get("rewards", {}).items()]
+    for k, share in result["pass_at"].items():
+        lines.append(f"pass@{k} {_with_interval(share, intervals['pass_at'][k])}")
+    if "majority" in result:
+        lines.append(f"majority vote {_with_interval(result['majority'], intervals['majority'])}")
+    lines.append(
+        "tokens: mean {mean:.1f}, median {p50}, 90% {p90}, 99% {p99}, longest {max}; ".format(
+            **lengths
+        )
+        + f"{result['truncated']:.1%} ran out of budget"
+    )
+    return lines + describe_slices(result)
+
+
+def _with_interval(value: float | None, interval: list[float] | None) -> str:
     spread = f" (95% interval {interval[0]:.3f} to {interval[1]:.3f})" if interval else ""
-    return f"reward {_number(result['reward'])}{spread} on {result['examples']} examples"
+    return _number(value) + spread
 
 
 def _number(value: float | None) -> str:

@@ -1,22 +1,26 @@
 """The feed whose replies the policy draws."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 
 from jaxrl4llm.base.collation import BatchShape
 from jaxrl4llm.base.errors import require_at_least
-from jaxrl4llm.base.protocols import Scorer
+from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.base.records import Group
-from jaxrl4llm.data.examples import Examples
-from jaxrl4llm.data.tasks import Epochs, tokenize
+from jaxrl4llm.data.domains import Domain
+from jaxrl4llm.data.tasks import tokenize
+from jaxrl4llm.loop.memory import sampler_memory
+from jaxrl4llm.loop.scoring import RunScorer
 from jaxrl4llm.loop.settings import Edit, Run, Supply
+from jaxrl4llm.loop.tokenizing import tokenize_domains
 from jaxrl4llm.models.model import Model
-from jaxrl4llm.rewards.lookup import find_reward
-from jaxrl4llm.rewards.scorer import FunctionScorer
 from jaxrl4llm.rollout.sampling import all_stop_ids
 from jaxrl4llm.rollout.scheduler import Sampler
 from jaxrl4llm.rollout.source import Episodes, OnPolicySource
+
+_PREVIEW_SAMPLES = 2
 
 
 @dataclass(frozen=True)
@@ -39,46 +43,62 @@ class Sampled:
         return run.samples
 
     def prepare(
-        self, run: Run, data: Examples, held_out: Examples | None
+        self, run: Run, domains: Sequence[Domain], cleanup: ExitStack
     ) -> Callable[[Model], Supply]:
-        scorer = FunctionScorer(find_reward(run.reward), timeout=run.reward_timeout)
-        for examples in filter(None, (data, held_out)):
-            scorer.check(examples.rows, examples.places)
-        return partial(self._supply, run, scorer, data, held_out)
+        scorer = RunScorer(domains, run.workers, run.judge, run.mesh, run.dtype)
+        cleanup.enter_context(closing(scorer)).check(domains)
+        return partial(self._supply, run, scorer, domains)
 
     def _supply(
-        self, run: Run, scorer: Scorer, data: Examples, held_out: Examples | None, model: Model
+        self, run: Run, scorer: RunScorer, domains: Sequence[Domain], model: Model
     ) -> Supply:
         all_stop_ids(run.sampling, model.tokenizer.stop_ids)
         budget, rows = run.sampling.max_new_tokens, run.prompts * run.samples
         added = sum(prompter.length for prompter in run.prompters)
         encode = partial(model.encode, max_new_tokens=budget, prefix=added)
-        tasks, others = tokenize(data, encode), tokenize(held_out, encode) if held_out else []
+        stream, checked, others = tokenize_domains(
+            run,
+            domains,
+            model,
+            lambda examples, name: tokenize(examples, encode, name),
+            "prompt_bytes",
+            reserved=budget + added,
+        )
+        longest = max(len(task.prompt) for task in checked + others) + added
+        sizes = {"prompt_length": longest, "max_new_tokens": budget}
+
+        def episodes(replies: int, samples: int) -> Episodes:
+            scorer.load_judges()
+            sampler = Sampler(model, replies=replies, rollout=run.rollout, **sizes)
+            decode = model.tokenizer.decode_reply
+            return Episodes(sampler, scorer, decode, run.sampling, samples, run.seed)
 
         def open_source(edit: Edit) -> OnPolicySource:
-            longest = max(len(task.prompt) for task in tasks + others) + added
-            sampler = Sampler(
-                model,
-                replies=rows,
-                prompt_length=longest,
-                max_new_tokens=budget,
-                rollout=run.rollout,
-            )
-            decode = model.tokenizer.decode_reply
-            episodes = Episodes(sampler, scorer, decode, run.sampling, run.samples, run.seed)
-            sampling = run.evaluation.sampling(run.sampling)
+            training, sampling = episodes(rows, run.samples), run.evaluation.sampling(run.sampling)
             return OnPolicySource(
-                episodes,
-                Epochs(tasks, seed=run.seed, shuffle=run.shuffle),
+                training,
+                stream,
                 run.prompts,
-                replace(episodes, sampling=sampling, samples=run.evaluation.samples),
+                replace(training, sampling=sampling, samples=run.evaluation.samples),
                 others,
                 edit,
                 self.keep or (lambda group: True),
                 self.refills,
             )
 
-        longest = max(len(task.prompt) for task in tasks) + added
+        def preview(params: Params) -> list[Group]:
+            few = episodes(len(domains) * _PREVIEW_SAMPLES, _PREVIEW_SAMPLES)
+            few.sampler.set_params(params, 0)
+            return few.run({n: stream.draw(domain.name, 0) for n, domain in enumerate(domains)})
+
+        lengths = [len(task.prompt) for task in checked]
         embeddings = (added, model.decoder.config.width if added else 0)
-        shape = BatchShape(run.prompts, rows, longest, budget, embeddings)
-        return Supply(shape, f"{run.prompts} prompts x {run.samples} samples", open_source)
+        return Supply(
+            BatchShape(run.prompts, rows, max(lengths) + added, budget, embeddings),
+            f"{run.prompts} prompts x {run.samples} samples",
+            open_source,
+            preview,
+            lengths,
+            scorer.notices,
+            sampler_memory(model.decoder, run.rollout, replies=rows, **sizes) | scorer.memory,
+        )

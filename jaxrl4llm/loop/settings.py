@@ -2,18 +2,23 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from jaxrl4llm.algorithms import Algorithm
 from jaxrl4llm.base.collation import BatchShape
 from jaxrl4llm.base.errors import require, require_at_least
-from jaxrl4llm.base.protocols import Source
-from jaxrl4llm.base.records import Request, Sampling
-from jaxrl4llm.data.examples import Data, Examples
+from jaxrl4llm.base.protocols import Params, Source
+from jaxrl4llm.base.records import Chat, Group, Request, Sampling
+from jaxrl4llm.data.domains import Domain
+from jaxrl4llm.data.reading import Reading
+from jaxrl4llm.data.sources import Data
 from jaxrl4llm.learner.settings import Updates
 from jaxrl4llm.models.model import Model
 from jaxrl4llm.plugins.prompter import Prompter
+from jaxrl4llm.rewards.spec import Reward
+from jaxrl4llm.rewards.workers import Workers
 from jaxrl4llm.rollout.sizing import Rollout
 
 
@@ -22,22 +27,24 @@ class Evaluation:
     """Scoring on held-out data: before step 1, every `every` steps, and after the last.
 
     Attributes:
-        data: By default, a built-in task's held-out split. A file has none.
+        data: By default the source's own held-out split, or else rows that are set aside.
         every: 0 turns evaluation off.
-        examples: How many rows to use, from the first on. `None` uses all.
+        examples: How many rows of each domain to use, from the first on. `None` uses all.
         samples: Replies to each.
         temperature: By default, that of training.
         top_k: Likewise.
         top_p: Likewise.
+        by: Columns. Each of their values gets results of its own.
     """
 
-    data: Data | None = None
+    data: Data | Mapping[str, Data] | None = None
     every: int = 20
     examples: int | None = 256
     samples: int = 1
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
+    by: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         require_at_least(0, self, "every", "temperature", "top_k")
@@ -67,11 +74,19 @@ class Supply:
         shape: That of every step's batch.
         summary: What a step takes, in words.
         open: Builds the source, given what changes a request after so many steps.
+        preview: A small group from each domain, given the weights.
+        lengths: Of the prompts that were tokenised in advance, which include the longest.
+        notices: Lines to show before the run.
+        memory: The bytes of a device that the source takes, by what takes them.
     """
 
     shape: BatchShape
     summary: str
     open: Callable[[Edit], Source]
+    preview: Callable[[Params], list[Group]]
+    lengths: Sequence[int]
+    notices: Sequence[str] = ()
+    memory: Mapping[str, float] = field(default_factory=dict)
 
 
 class Feed(Protocol):
@@ -80,7 +95,7 @@ class Feed(Protocol):
     def group_size(self, run: "Run") -> int: ...
 
     def prepare(
-        self, run: "Run", data: Examples, held_out: Examples | None
+        self, run: "Run", domains: Sequence[Domain], cleanup: ExitStack
     ) -> Callable[[Model], Supply]:
         """Checks what it can without a model, and returns the rest of the work."""
 
@@ -96,10 +111,14 @@ class Run:
     sampling: Sampling = field(default_factory=Sampling)
     rollout: Rollout = field(default_factory=Rollout)
     evaluation: Evaluation = field(default_factory=Evaluation)
+    reading: Reading | Mapping[str, Reading] = field(default_factory=Reading)
+    chat: Chat = field(default_factory=Chat)
+    workers: Workers = field(default_factory=Workers)
     model: str | None = None
-    data: Data | None = None
-    reward: str | Callable[..., Any] = "last_number"
-    reward_timeout: float | None = 300.0
+    data: Data | Mapping[str, Data] | None = None
+    reward: Reward | Mapping[str, Reward] | None = None
+    weights: Mapping[str, float] | None = None
+    judge: str | None = None
     out: str | os.PathLike[str] | None = None
     steps: int = 100
     prompts: int = 8
@@ -114,7 +133,7 @@ class Run:
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "steps", "prompts", "samples", "keep_checkpoints", "patience")
-        require_at_least(0, self, "seed", "save_every", "reward_timeout")
+        require_at_least(0, self, "seed", "save_every")
         require(self.seed < 2**32, f"Run.seed is {self.seed}; set it below 2**32.")
         require(
             self.sampling.temperature > 0,

@@ -10,8 +10,9 @@ from jaxrl4llm.base.records import Group, Request
 from jaxrl4llm.checkpoint.store import Checkpoints, read_progress, read_tree, write_tree
 from jaxrl4llm.learner.learner import Learner, TrainState
 from jaxrl4llm.loop import storage
+from jaxrl4llm.loop.evaluation import evaluation_metrics
 from jaxrl4llm.loop.plan import Plan
-from jaxrl4llm.loop.statistics import evaluation_metrics, rollout_metrics
+from jaxrl4llm.loop.statistics import rollout_metrics
 from jaxrl4llm.plugins.prompter import Setting, WarmUp
 
 Outcome = tuple[dict[str, Any], list[Group]]
@@ -45,7 +46,8 @@ class Trainer:
         plan, run, model = self._plan, self._plan.run, self._plan.origin.model
         storage.describe_models(plan)
         params = plan.origin.read_params()
-        setting = Setting(model, plan.data, run.seed, plan.supply.shape, self._source.spare)
+        data = [domain.data for domain in plan.domains]
+        setting = Setting(model, data, run.seed, plan.supply.shape, self._source.spare)
         for prompter in run.prompters:
             plan.folder.write_fitted(prompter.name, prompter.fit(setting, params))
             fitted = self._fitted[prompter.name] = plan.folder.read_fitted(prompter.name)
@@ -92,7 +94,7 @@ class Trainer:
     def evaluate(self, poll: Poll) -> Outcome:
         """The reward of replies that were sampled, and the loss on those that were given."""
         groups = self._source.held_out(poll)
-        result = evaluation_metrics(groups)
+        result = evaluation_metrics(groups, self._plan.run.evaluation.by)
         if given := [group for group in groups if not group.sampled]:
             batch = collate(given)
             result |= self._learner.measure(self.state, batch, reference=self._reference, poll=poll)

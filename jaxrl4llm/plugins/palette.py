@@ -1,6 +1,6 @@
 """Reasoning Palette (arXiv:2512.17206): each reply explores under a prefix that a VAE draws."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
@@ -8,14 +8,15 @@ import numpy as np
 
 from jaxrl4llm.algorithms import Algorithm, cross_entropy, token_mean
 from jaxrl4llm.base.collation import shape_for
+from jaxrl4llm.base.columns import as_text
 from jaxrl4llm.base.errors import require_at_least
 from jaxrl4llm.base.protocols import Arrays, Params, Poll
 from jaxrl4llm.base.records import Completion, Group, Request
 from jaxrl4llm.base.sizes import ceil_div
 from jaxrl4llm.data.examples import Examples, load_examples
 from jaxrl4llm.data.given import GivenSource, given_groups
+from jaxrl4llm.data.order import Epochs, Mixture
 from jaxrl4llm.data.replies import demonstration, reply_column
-from jaxrl4llm.data.tasks import Epochs
 from jaxrl4llm.models.model import Model
 from jaxrl4llm.models.tokenizer import Tokenizer
 from jaxrl4llm.plugins import vae
@@ -68,7 +69,7 @@ class Palette:
     def fit(self, setting: Setting, params: Params) -> Arrays:
         """The VAE, and the embeddings as they are now, since training will change the policy's."""
         table = np.array(params["embedding"])
-        data = setting.data if self.data is None else load_examples(self.data)
+        data = setting.data if self.data is None else [load_examples(self.data)]
         vectors = _mean_embeddings(table, setting.model.tokenizer, data)
         sizes = {"latent": self.latent, "hidden": self.hidden, "steps": self.vae_steps}
         fitted = vae.fit_vae(vectors, **sizes, beta=self.beta, seed=setting.seed)
@@ -80,7 +81,8 @@ class Palette:
     def warm_ups(self, setting: Setting, fitted: Arrays) -> list[tuple[WarmUp, Algorithm]]:
         plain, shape = setting.sample, setting.shape
         if given := self._demonstrations(setting.model):
-            plain = GivenSource(Epochs(given, seed=setting.seed), shape.rows, []).spare
+            stream = Mixture({"": Epochs(given, seed=setting.seed)}, {"": 1})
+            plain = GivenSource(stream, shape.rows, []).spare
             own = shape_for(given, shape.rows)
             shape = replace(own, prompt_length=own.prompt_length + 1, embeddings=shape.embeddings)
 
@@ -103,8 +105,7 @@ class Palette:
         data = None if self.data is None else load_examples(self.data)
         if data is None or not self.warm_up:
             return []
-        episodes = list(map(demonstration, data.rows, data.places))
-        return given_groups(data, episodes, model.encode_exchange)
+        return list(given_groups(data, demonstration, model.encode_exchange))
 
 
 def steering(
@@ -118,7 +119,7 @@ def steering(
     center, covariance = np.zeros(size), np.eye(size)
     if domain is not None:
         means, variances = vae.encode(
-            fitted, _mean_embeddings(fitted["embedding"], tokenizer, domain)
+            fitted, _mean_embeddings(fitted["embedding"], tokenizer, [domain])
         )
         center = means.mean(axis=0, dtype=float)
         covariance = (means - center).T @ (means - center) / len(means) + np.diag(variances.mean(0))
@@ -156,18 +157,16 @@ def _prefixed(group: Group, prefix: Callable[[], np.ndarray]) -> Group:
     return replace(group, trajectories=tuple(trajectories))
 
 
-def _mean_embeddings(table: np.ndarray, tokenizer: Tokenizer, data: Examples) -> np.ndarray:
+def _mean_embeddings(
+    table: np.ndarray, tokenizer: Tokenizer, data: Sequence[Examples]
+) -> np.ndarray:
     """Of each row's own words. The chat template would be the same in all."""
-    rows = data.rows[:: ceil_div(len(data.rows), _MOST_ROWS)]
+    stride = ceil_div(sum(map(len, data)), _MOST_ROWS)
+    rows = [row for examples in data for row in examples.rows[::stride]]
     return np.stack([table[list(tokenizer.encode_text(_words(row)))].mean(axis=0) for row in rows])
 
 
 def _words(row: Mapping[str, Any]) -> str:
-    def text(value: Any) -> str:
-        if isinstance(value, Mapping):
-            return str(value.get("content", ""))
-        return "\n".join(map(text, value)) if isinstance(value, list | tuple) else str(value)
-
     if row.get("messages") is not None:
-        return text(row["messages"])
-    return text([row["prompt"], *([row[column]] if (column := reply_column(row)) else [])])
+        return as_text(row["messages"])
+    return as_text([row["prompt"], *([row[column]] if (column := reply_column(row)) else [])])

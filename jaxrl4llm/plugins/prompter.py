@@ -19,7 +19,7 @@ class Setting:
     """The run that a prompter finds itself in. `sample` draws a warm-up step's plain groups."""
 
     model: Model
-    data: Examples
+    data: Sequence[Examples]
     seed: int
     shape: BatchShape
     sample: Groups

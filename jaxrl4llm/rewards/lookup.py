@@ -1,55 +1,96 @@
-"""Finds the function that `--reward` names."""
+"""Turns a reward's terms into parts that are ready to run."""
 
 import importlib.util
-import inspect
-import sys
-import traceback
-import zlib
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+from jaxrl4llm import rewards
+from jaxrl4llm.base.brackets import check_settings
+from jaxrl4llm.base.calling import FileFunction
 from jaxrl4llm.base.errors import UsageError, unknown
-from jaxrl4llm.rewards.builtin import exact, last_number
-
-Reward = str | Callable[..., Any]
-
-_BUILT_IN: dict[str, Callable[..., Any]] = {"exact": exact, "last_number": last_number}
-
-
-def find_reward(reward: Reward) -> Callable[..., Any]:
-    """From a built-in name, `file.py:function`, or the function itself."""
-    if callable(reward):
-        return reward
-    if reward in _BUILT_IN:
-        return _BUILT_IN[reward]
-    file, _, name = reward.rpartition(":")
-    if not file.endswith(".py"):
-        raise unknown("reward", reward, _BUILT_IN, "Your own is given as file.py:function.")
-    module = _import_file(Path(file).expanduser())
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if not callable(function):
-        defined = [found for found, _ in inspect.getmembers(module, inspect.isfunction)]
-        raise unknown(f"function in {file}:", name, defined)
-    return function
+from jaxrl4llm.rewards.endpoint import is_url
+from jaxrl4llm.rewards.judging import LocalJudge, judge_locally
+from jaxrl4llm.rewards.maths import vote
+from jaxrl4llm.rewards.signature import Signature
+from jaxrl4llm.rewards.spec import Reward, Term, read_terms
+from jaxrl4llm.rewards.traits import Traits, traits_of
+from jaxrl4llm.rewards.workers import Dispatcher, Runner
 
 
-def _import_file(path: Path) -> ModuleType:
-    # A name of its own, so that a user's `math.py` or `rewards.py` displaces no module.
-    name = f"_reward_{zlib.crc32(bytes(path.resolve())):x}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    if not path.is_file() or spec is None or spec.loader is None:
+@dataclass(frozen=True)
+class Part:
+    """One term of a sum. `notice` is a line to show before it is used."""
+
+    name: str
+    weight: float
+    signature: Signature
+    run: Runner
+    tried_at_start: bool
+    reads: Callable[[str], str | None] | None
+    passes_at: float | None
+    notice: str | None
+
+
+@dataclass(frozen=True)
+class Judges:
+    """`default` is what --judge names, and `open` makes a local judge of a MODEL and `thinking`."""
+
+    default: str | None
+    open: Callable[[str, int], LocalJudge]
+
+
+def find_parts(reward: Reward, dispatcher: Dispatcher, judges: Judges) -> list[Part]:
+    parts, seen = [], Counter[str]()
+    for term in read_terms(reward):
+        seen[term.name] += 1
+        name = term.name if seen[term.name] == 1 else f"{term.name}_{seen[term.name]}"
+        parts.append(_part(name, term, dispatcher, judges))
+    return parts
+
+
+def _part(name: str, term: Term, dispatcher: Dispatcher, judges: Judges) -> Part:
+    function, settings = _function(term), dict(term.settings)
+    if isinstance(function, partial) and traits_of(function.func) and not function.args:
+        settings, function = function.keywords, function.func
+    loaded = function.load() if isinstance(function, FileFunction) else function
+    if settings:
+        check_settings(name, loaded, settings)
+    if loaded is rewards.judge and judges.default:
+        settings = {"url" if is_url(judges.default) else "model": judges.default} | settings
+    traits = traits_of(loaded)
+    notice = traits.announce(**settings) if traits and traits.announce else None
+    if loaded is rewards.judge and not settings.get("url"):
+        loaded = partial(judge_locally, judges.open(settings["model"], settings.get("thinking", 0)))
+        settings = _only(settings, "rubric", "scale", "thinking")
+        run = dispatcher.on_main_thread(loaded)  # Only it may launch work on a device.
+    else:
+        run = dispatcher.runner(function)
+    signature = Signature(loaded, settings, built_in=bool(traits))
+    own = traits or Traits(tried_at_start=False, reads=vote)
+    return Part(
+        name, term.weight, signature, run, own.tried_at_start, own.reads, own.passes_at, notice
+    )
+
+
+def _only(settings: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: settings[name] for name in names if name in settings}
+
+
+def _function(term: Term) -> Callable[..., Any]:
+    if callable(term.target):
+        return term.target
+    if term.target in rewards.__all__:
+        built_in: Callable[..., Any] = getattr(rewards, term.target)
+        return built_in
+    path = Path(term.target.rpartition(":")[0]).expanduser()
+    if not path.is_file():
         raise unknown("reward file", str(path), map(str, path.parent.glob("*.py")))
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.append(folder)  # Lets the file import its neighbours.
     try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == spec.origin]
-        line = f" at line {frames[-1].lineno}" if frames else ""
-        raise UsageError(
-            f"importing {path} failed{line} with {type(error).__name__}: {error}. Repair the file."
-        ) from error
-    return module
+        source = importlib.util.decode_source(path.read_bytes())
+    except (SyntaxError, UnicodeError, OSError) as error:
+        raise UsageError(f"cannot read {path} ({error}); save it as UTF-8.") from error
+    return FileFunction(str(path.resolve()), source, term.name)

@@ -1,137 +1,107 @@
-"""Calls a reward function with the arguments that it names, and never turns a failure into 0."""
+"""Scores each reply as it arrives, with its domain's reward. A failure never becomes a 0."""
 
 import asyncio
-import copy
-import inspect
-import math
-import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
-from functools import cache
 from typing import Any
 
-from jaxrl4llm.base.errors import UsageError, unknown
-from jaxrl4llm.base.records import Score
+from jaxrl4llm.base.calling import Failure, Outcome
+from jaxrl4llm.base.errors import unknown
+from jaxrl4llm.base.records import Reply, Score
+from jaxrl4llm.rewards.lookup import Judges, Part, find_parts
+from jaxrl4llm.rewards.spec import Reward
+from jaxrl4llm.rewards.workers import Dispatcher, Workers, background_loop
 
-_FLOAT32_MAX = 3.4e38
+Row = Mapping[str, Any]
 
 
-class FunctionScorer:
-    """Scores with `reward(completion, answer, **row)`, or with a function in TRL's style.
+class Scorer:
+    """`rewards` has one for each domain; a run without domains has the one named ""."""
 
-    Plain functions run on the caller's thread, since some checkers need the main thread's signals.
-    Async ones run together on a background loop while sampling goes on.
-    """
+    def __init__(self, rewards: Mapping[str, Reward], workers: Workers, judges: Judges) -> None:
+        self._dispatcher = Dispatcher(workers)
+        # Domains with the same reward share its workers.
+        made: dict[int, list[Part]] = {}
+        for reward in rewards.values():
+            if id(reward) not in made:
+                made[id(reward)] = find_parts(reward, self._dispatcher, judges)
+        self.parts = {domain: made[id(reward)] for domain, reward in rewards.items()}
 
-    def __init__(self, function: Callable[..., Any], *, timeout: float | None = None) -> None:
-        self._function, self._timeout = function, timeout
-        parameters = inspect.signature(function).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        self._names = [p.name for p in named]
-        self._required = [p.name for p in named if p.default is p.empty]
-        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._takes_lists = "completions" in self._names
-
-    def check(self, rows: Sequence[Mapping[str, Any]], places: Sequence[str]) -> None:
-        """Refuses a row that lacks a column which the function requires."""
-        given = ["prompts", "completions"] if self._takes_lists else ["completion"]
-        for row, place in zip(rows, places, strict=True):
-            offered = {*row, *given, "completion_ids"}
-            for name in set(self._required) - offered:
-                advice = f"The reward needs it, but {place} does not have it; add or rename it."
-                raise unknown("column", name, map(str, offered), advice)
-        if getattr(self._function, "checked_at_start", False):
-            results = (self._call({"completion": "", "answer": row["answer"]}) for row in rows)
-            if isinstance(first := next(results), Exception) and all(
-                isinstance(r, Exception) for r in results
-            ):
-                raise UsageError(
-                    f"the reward {self._function.__name__} can score no row. At {places[0]}, "
-                    f"{first}. Repair the answers, or pass another --reward."
-                )
+    @property
+    def notices(self) -> list[str]:
+        found = (part.notice for parts in self.parts.values() for part in parts)
+        return list(dict.fromkeys(filter(None, found)))
 
     def submit(
-        self, row: Mapping[str, Any], texts: Sequence[str], tokens: Sequence[Sequence[int]]
+        self, row: Row, domain: str, replies: Sequence[Future[Reply]]
     ) -> Future[list[Score]]:
-        if self._takes_lists:
-            results = [self._call(self._list_arguments(row, texts, tokens))]
-        else:
-            results = [
-                self._call(_arguments(row, *reply)) for reply in zip(texts, tokens, strict=True)
-            ]
-        if any(map(inspect.isawaitable, results)):
-            scoring = self._await_scores(results, len(texts))
-            return asyncio.run_coroutine_threadsafe(scoring, _background_loop())
-        done: Future[list[Score]] = Future()
-        done.set_result(self._scores(results, len(texts)))
-        return done
+        return self.launch(_score_group(self.parts[domain], row, replies))
 
-    def _call(self, offered: dict[str, Any]) -> Any:
-        """The result, or the exception that was raised in its place."""
-        wanted = {k: v for k, v in offered.items() if self._takes_all or k in self._names}
-        try:
-            return self._function(**wanted)
-        except (Exception, SystemExit) as error:
-            return error
+    def launch(self, work: Any) -> Future[Any]:
+        future = asyncio.run_coroutine_threadsafe(work, background_loop())
+        future.add_done_callback(lambda _: self._dispatcher.wake())
+        return future
 
-    async def _await_scores(self, results: list[Any], count: int) -> list[Score]:
-        async def settle(result: Awaitable[Any] | Any) -> Any:
-            try:
-                if inspect.isawaitable(result):
-                    return await asyncio.wait_for(result, self._timeout)
-            except (Exception, SystemExit, asyncio.CancelledError) as error:
-                return error
-            return result
+    def wait(self, futures: Collection[Future[Any]], seconds: float) -> bool:
+        return self._dispatcher.wait(futures, seconds)
 
-        return self._scores(await asyncio.gather(*map(settle, results)), count)
+    def finish(self, future: Future[Any]) -> Any:
+        while not self.wait([future], 1):
+            pass
+        return future.result()
 
-    def _scores(self, results: list[Any], count: int) -> list[Score]:
-        if not self._takes_lists:
-            return [_to_score(result) for result in results]
-        (values,) = results
-        if isinstance(values, BaseException):
-            return [_to_score(values)] * count
-        values = values.tolist() if hasattr(values, "tolist") else values
-        if not isinstance(values, list | tuple) or len(values) != count:
-            return [Score(None, f"returned {values!r:.80}, not a list of {count} numbers")] * count
-        return [_to_score(value) for value in values]
+    def score_each(self, items: Sequence[tuple[Row, str, Reply]]) -> list[Score]:
+        """Of one reply to each row, with the row's domain."""
 
-    @staticmethod
-    def _list_arguments(
-        row: Mapping[str, Any], texts: Sequence[str], tokens: Sequence[Sequence[int]]
-    ) -> dict[str, Any]:
-        """As TRL does, replies to a list of messages are themselves lists of messages."""
-        chat = not isinstance(row["prompt"], str)
-        columns = {name: [value] * len(texts) for name, value in _copied(row).items()}
-        return columns | {
-            "prompts": columns["prompt"],
-            "completions": [[{"role": "assistant", "content": t}] if chat else t for t in texts],
-            "completion_ids": [list(ids) for ids in tokens],
-        }
+        async def together() -> list[list[Score]]:
+            return await _all([_score_group(self.parts[d], row, [r]) for row, d, r in items])
+
+        return [score for (score,) in self.finish(self.launch(together()))]
+
+    def require_columns(self, row: Row, domain: str, place: str) -> None:
+        for part in self.parts[domain]:
+            for name in part.signature.missing(row):
+                advice = f"The reward {part.name} needs it, but {place} does not have it."
+                raise unknown("column", name, map(str, row), f"{advice} Add it, or use --columns.")
+
+    def close(self) -> None:
+        self._dispatcher.close()
 
 
-def _arguments(row: Mapping[str, Any], text: str, tokens: Sequence[int]) -> dict[str, Any]:
-    return {**_copied(row), "completion": text, "completion_ids": list(tokens)}
+async def _score_group(
+    parts: Sequence[Part], row: Row, replies: Sequence[Future[Reply] | Reply]
+) -> list[Score]:
+    coming = [asyncio.wrap_future(r) if isinstance(r, Future) else r for r in replies]
+    found = await _all([_score_part(part, row, coming) for part in parts])
+    arrived = [await _arrival(reply) for reply in coming]
+    return [_total(parts, reply, own) for reply, *own in zip(arrived, *found, strict=True)]
 
 
-def _copied(row: Mapping[str, Any]) -> dict[str, Any]:
-    """A reward that changes a list which it is given must not change the data."""
-    return {k: copy.deepcopy(v) if isinstance(v, list | dict | set) else v for k, v in row.items()}
+async def _score_part(part: Part, row: Row, replies: Sequence[Any]) -> list[Outcome]:
+    async def score(some: Sequence[Any], count: int) -> list[Outcome]:
+        arguments = part.signature.arguments(row, [await _arrival(reply) for reply in some])
+        return await part.run(arguments, count)
+
+    if part.signature.takes_lists:
+        return await score(replies, len(replies))
+    return [outcome for (outcome,) in await _all([score([reply], 0) for reply in replies])]
 
 
-def _to_score(result: Any) -> Score:
-    if isinstance(result, BaseException):
-        return Score(None, f"{type(result).__name__}: {result}")
-    try:
-        value = math.nan if isinstance(result, str | bytes) else float(result)
-    except (TypeError, ValueError, OverflowError):
-        value = math.nan
-    return Score(value) if abs(value) < _FLOAT32_MAX else Score(None, f"returned {result!r:.80}")
+async def _arrival(reply: Any) -> Reply:
+    return reply if isinstance(reply, Reply) else await reply
 
 
-@cache
-def _background_loop() -> asyncio.AbstractEventLoop:
-    """One for the process, since clients that users keep are bound to the loop that they met."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="jaxrl4llm-rewards", daemon=True).start()
-    return loop
+async def _all(works: Sequence[Any]) -> list[Any]:
+    return [await works[0]] if len(works) == 1 else await asyncio.gather(*works)
+
+
+def _total(parts: Sequence[Part], reply: Reply, found: Sequence[Outcome]) -> Score:
+    values, total = {}, 0.0
+    for part, outcome in zip(parts, found, strict=True):
+        if isinstance(outcome, Failure):
+            return Score(None, f"{part.name}: " * (len(parts) > 1) + outcome.reason)
+        values[part.name] = outcome
+        total += part.weight * outcome
+    main = next((part for part in parts if part.passes_at is not None), parts[0])
+    passed = values[main.name] >= (main.passes_at or 1)
+    return Score(total, None, values, main.reads(reply.text) if main.reads else None, passed)

@@ -1,4 +1,4 @@
-"""Checks a bound value against its parameter's annotation, since gin does not."""
+"""Checks a setting against its parameter's annotation, since neither gin nor Python does."""
 
 import collections.abc
 import numbers
@@ -15,6 +15,7 @@ _WORDS: dict[Any, str] = {
     str: "text in quotes",
     type(None): "None",
     collections.abc.Callable: "a function, written @name()",
+    collections.abc.Mapping: "a dict",
     collections.abc.Sequence: "a list",
 }
 _ACCEPTED: dict[Any, Any] = {
@@ -22,6 +23,13 @@ _ACCEPTED: dict[Any, Any] = {
     float: numbers.Real,
     collections.abc.Sequence: (list, tuple),
 }
+
+
+def annotations(target: Any) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(target)
+    except (NameError, TypeError):  # Names that exist only for a type checker.
+        return {}
 
 
 def check_type(setting: str, value: Any, annotation: Any) -> None:
@@ -43,6 +51,10 @@ def _matches(value: Any, annotation: Any) -> bool:
         return False
     if not isinstance(value, _ACCEPTED.get(kind, kind)):
         return False
+    if kind is collections.abc.Mapping and arguments:
+        return all(
+            _matches(k, arguments[0]) and _matches(v, arguments[1]) for k, v in value.items()
+        )
     items = value if kind is collections.abc.Sequence and arguments else ()
     return all(_matches(item, arguments[0]) for item in items)
 
@@ -55,4 +67,6 @@ def _describe(annotation: Any) -> str:
         return "one of " + ", ".join(map(repr, arguments))
     if kind is collections.abc.Sequence and arguments:
         return f"a list in which each is {_describe(arguments[0])}"
+    if kind is collections.abc.Mapping and arguments and arguments[1] is not Any:
+        return f"a dict that gives each name {_describe(arguments[1])}"
     return _WORDS.get(kind, f"a {getattr(kind, '__name__', kind)}")

@@ -1,8 +1,9 @@
-"""Rewards that compare a reply with the row's answer."""
+"""Rewards that look for the row's answer in a reply: as its last number, or as all of it."""
 
 import re
-from collections.abc import Callable
 from decimal import Decimal
+
+from jaxrl4llm.rewards.traits import Traits, answer_text
 
 # A minus after a digit or a bracket is a subtraction, and commas count only between thousands.
 _NUMBER = re.compile(
@@ -11,32 +12,24 @@ _NUMBER = re.compile(
 )
 
 
-def checked_at_start(reward: Callable[[str, object], float]) -> Callable[..., float]:
-    """Marks a reward that is free, and fails because of the answer alone, to be tried up front."""
-    vars(reward)["checked_at_start"] = True
-    return reward
+def _last(completion: str) -> str | None:
+    return next((f"{number.normalize():f}" for number in _numbers(completion)[-1:]), None)
 
 
-@checked_at_start
+@Traits(reads=_last)
 def last_number(completion: str, answer: object) -> float:
     """1 if the last number in the reply equals the answer, so that `1,200.0` matches `1200`."""
-    text = _text(answer)
+    text = answer_text(answer)
     expected = [Decimal(text)] if type(answer) in (int, float) else _numbers(text)
     if len(expected) != 1:
-        raise ValueError(f"the answer {answer!r} is not one number")
+        raise ValueError(f"the answer {answer!r:.80} is not one number")
     return float(_numbers(completion)[-1:] == expected)
 
 
-@checked_at_start
+@Traits(reads=str.strip)
 def exact(completion: str, answer: object) -> float:
     """1 if the reply is the answer, apart from space at either end."""
-    return float(completion.strip() == _text(answer).strip())
-
-
-def _text(answer: object) -> str:
-    if answer is None or answer != answer:  # Data frames mark a gap with NaN.
-        raise ValueError("the row's answer is missing")
-    return str(answer)
+    return float(completion.strip() == answer_text(answer))
 
 
 def _numbers(text: str) -> list[Decimal]:

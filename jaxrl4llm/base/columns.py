@@ -1,0 +1,31 @@
+"""Finds a column by the name that a user gives it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+ABSENT: Any = object()
+
+
+def find_column(row: Mapping[str, Any], name: str) -> Any:
+    """Letter case need not match, and `a.b` looks inside the column `a`. Otherwise `ABSENT`."""
+    if name in row:
+        return row[name]
+    wanted = name.strip().casefold()
+    for key, value in row.items():
+        if str(key).strip().casefold() == wanted:
+            return value
+    outer, dot, inner = name.partition(".")
+    nested = find_column(row, outer) if dot else None
+    return find_column(nested, inner) if isinstance(nested, Mapping) else ABSENT
+
+
+def is_gap(value: Any) -> bool:
+    # Data frames mark a gap with NaN.
+    return value is None or value is ABSENT or (isinstance(value, float) and value != value)
+
+
+def as_text(value: Any) -> str:
+    """The words of a cell, which may hold chat messages or a list."""
+    if isinstance(value, Mapping) and "content" in value:
+        return str(value["content"])
+    return "\n".join(map(as_text, value)) if isinstance(value, list | tuple) else str(value)

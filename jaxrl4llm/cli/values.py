@@ -1,0 +1,59 @@
+"""How a flag's text becomes its value."""
+
+import argparse
+import ast
+import json
+import os
+import re
+from contextlib import suppress
+from typing import Any
+
+from jaxrl4llm.config.flags import FLAGS
+
+_BY_DOMAIN = ("data", "eval_data", "reward")
+
+
+def how_to_read(name: str) -> dict[str, Any]:
+    """The flag's arguments for argparse."""
+    kind = FLAGS[name].type
+    if name in _BY_DOMAIN:
+        return {"action": _ByDomain}
+    if kind is dict:
+        return {"action": _Pairs, "metavar": "NAME=VALUE,...", "const": name == "columns"}
+    return {bool: {"action": "store_true"}, list: {"action": "append"}}.get(kind, {"type": kind})
+
+
+class _ByDomain(argparse.Action):
+    """`DOMAIN=VALUE` may be repeated. Of plain values, the last one counts."""
+
+    def __call__(self, parser: Any, namespace: Any, text: Any, option: str | None = None) -> None:
+        named = re.fullmatch(r"([\w./-]+)=(.+)", text, re.DOTALL)
+        if os.path.exists(re.sub(r"(?<=\.py):\w+$", "", text)):  # A folder such as split=train.
+            named = None
+        earlier: Any = getattr(namespace, self.dest, {} if named else "")
+        if isinstance(earlier, dict) != bool(named):
+            raise argparse.ArgumentError(self, "name a domain, as in maths=..., in each or in none")
+        if named and named[1] in earlier:
+            raise argparse.ArgumentError(self, f"the domain {named[1]!r} is given twice")
+        setattr(namespace, self.dest, {**earlier, named[1]: named[2]} if named else text)
+
+
+class _Pairs(argparse.Action):
+    """`a=1,b=2`, or a JSON object. `const` keeps every value as text."""
+
+    def __call__(self, parser: Any, namespace: Any, text: Any, option: str | None = None) -> None:
+        found = _value(text)
+        if not isinstance(found, dict):
+            pairs = [pair.partition("=") for pair in re.split(r",(?=[^,=]+=)", text)]
+            if not all(name.strip() and value for name, _, value in pairs):
+                raise argparse.ArgumentError(self, f"cannot read {text!r}; write NAME=VALUE,...")
+            found = {k.strip(): v.strip() if self.const else _value(v) for k, _, v in pairs}
+        setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | found)
+
+
+def _value(text: str) -> Any:
+    """As JSON or as Python spells it, so that both `false` and `False` work."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError):
+            return parse(text.strip())  # type: ignore[operator]
+    return text.strip()

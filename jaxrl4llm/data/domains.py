@@ -1,0 +1,144 @@
+"""Sorts a run's data into domains, each with its weight, its reward and its held-out rows."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias, TypeVar
+
+from jaxrl4llm.base.columns import is_gap
+from jaxrl4llm.base.errors import UsageError, require, unknown
+from jaxrl4llm.data.examples import Examples, load_examples
+from jaxrl4llm.data.reading import Reading
+from jaxrl4llm.data.sources import Data, held_out_twin, usual_reward
+
+Value = TypeVar("Value")
+ByDomain: TypeAlias = Mapping[str, Value] | Value
+
+_MOST_DOMAINS = 1000
+
+
+@dataclass(frozen=True)
+class Domain:
+    """A run without domains has one, named "". `set_aside` says where `held_out` came from."""
+
+    name: str
+    source: Data
+    data: Examples
+    reward: Any
+    weight: float
+    held_out: Examples | None = None
+    set_aside: bool = False
+
+
+def load_domains(
+    data: ByDomain[Data],
+    reading: ByDomain[Reading],
+    reward: Any,
+    weights: Mapping[str, float] | None = None,
+    **options: bool,
+) -> list[Domain]:
+    """One source is divided by its `domain` column, if rewards or weights are given by domain."""
+    named = [setting for setting in (reward, weights) if isinstance(setting, Mapping)]
+    found = _load(data, reading, bool(named), options)
+    for setting, given in (("reward", reward), ("weights", weights), ("reading", reading)):
+        for name in given.keys() - found.keys() if isinstance(given, Mapping) else ():
+            raise unknown(f"domain in Run.{setting}:", name, found, "The data has no such domain.")
+    domains = []
+    for name, (source, examples) in sorted(found.items()):
+        # A task brings its own reward, but a guess for someone's file could train on nothing.
+        if (
+            isinstance(reward, Mapping)
+            and name not in reward
+            and not str(source).startswith("task:")
+        ):
+            raise UsageError(
+                f"{examples.places[0]} is in the domain {name!r}, which has no reward; add "
+                f"--reward {name}=math, or remove its rows."
+            )
+        require(
+            weights is None or 0 <= weights.get(name, -1) < float("inf"),
+            f"the domain {name!r} has no weight from 0 up; give it one in --weights.",
+        )
+        own = _for_domain(reward, name)
+        weight = len(examples) if weights is None else weights[name]
+        chosen = usual_reward(source) if own is None else own
+        domains.append(Domain(name, source, examples, chosen, weight))
+    require(any(domain.weight for domain in domains), "every weight is 0; raise one in --weights.")
+    return domains
+
+
+def with_held_out(
+    domains: list[Domain],
+    data: ByDomain[Data] | None,
+    reading: ByDomain[Reading],
+    most: int | None,
+    may_set_aside: bool,
+) -> list[Domain]:
+    """From `data` if that is given, or else from a source's own split, or else from its rows."""
+    names = [domain.name for domain in domains]
+    found = {} if data is None else _load(data, reading, names != [""], {"held_out": True})
+    for name in found.keys() - set(names):
+        raise unknown("domain in Evaluation.data:", name, names, "The training data lacks it.")
+    result = []
+    for domain in domains:
+        if domain.name in found:
+            domain = replace(domain, held_out=found[domain.name][1].first(most))
+        elif twin := held_out_twin(domain.source):
+            own = _for_domain(reading, domain.name) or Reading()
+            domain = replace(domain, held_out=load_examples(twin, own).first(most))
+        elif may_set_aside and data is None:
+            kept, aside = domain.data.hold_out(most)
+            domain = replace(domain, data=kept, held_out=aside or None, set_aside=bool(aside))
+        result.append(domain)
+    return result
+
+
+def _for_domain(setting: Any, name: str) -> Any:
+    return setting.get(name) if isinstance(setting, Mapping) else setting
+
+
+def _load(
+    data: ByDomain[Data], reading: ByDomain[Reading], divided: bool, options: Mapping[str, bool]
+) -> dict[str, tuple[Data, Examples]]:
+    if _is_by_domain(data):
+        assert isinstance(data, Mapping)
+        return {
+            name: (
+                source,
+                load_examples(source, _for_domain(reading, name) or Reading(), **options),
+            )
+            for name, source in data.items()
+        }
+    require(
+        not isinstance(reading, Mapping),
+        "Run.reading is given by domain, but the data is one source; give one Reading, or a "
+        "source for each domain.",
+    )
+    assert isinstance(reading, Reading)
+    source: Any = data
+    examples = load_examples(source, reading, **options)
+    return {k: (source, v) for k, v in (_divide(examples) if divided else {"": examples}).items()}
+
+
+def _is_by_domain(data: Any) -> bool:
+    if not isinstance(data, Mapping) or not all(isinstance(name, str) for name in data):
+        return False
+    require(
+        data and not {"train", "prompt"} & data.keys(),
+        f"the data is a dict of {list(data)}, which would be taken for domains; pass a list of "
+        "rows, or one split of a data set.",
+    )
+    return True
+
+
+def _divide(examples: Examples) -> dict[str, Examples]:
+    members: dict[str, list[int]] = defaultdict(list)
+    for position, row in enumerate(examples.rows):
+        name = row.get("domain", row.get("data_source"))  # The second is verl's.
+        if is_gap(name) or len(members) > _MOST_DOMAINS:
+            raise UsageError(
+                f"{examples.places[position]} needs a 'domain' column, with {_MOST_DOMAINS:,} "
+                "values at most, since the run has domains; add it, or pass --columns domain=NAME."
+            )
+        members[str(name).strip()].append(position)
+    return {name: examples.select(positions) for name, positions in members.items()}

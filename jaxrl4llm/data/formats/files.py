@@ -1,0 +1,60 @@
+"""Opens a data file, and chooses its reader by what it holds."""
+
+import gzip
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, cast
+
+from jaxrl4llm.base.errors import UsageError, require
+from jaxrl4llm.data.formats.json_values import read_json_values
+from jaxrl4llm.data.formats.parquet import read_parquet
+from jaxrl4llm.data.formats.table import read_table
+from jaxrl4llm.data.formats.text import open_text
+from jaxrl4llm.data.reading import Found, Reading
+
+_JSON = {".json", ".jsonl", ".ndjson"}
+SUFFIXES = {*_JSON, ".csv", ".tsv", ".parquet"}
+_SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+@contextmanager
+def read_file(path: Path, reading: Reading) -> Iterator[Found]:
+    try:
+        with ExitStack() as stack:
+            file: IO[bytes] = stack.enter_context(path.open("rb"))
+            if not file.seekable():  # A pipe.
+                shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
+            if _beginning(file).startswith(b"\x1f\x8b"):
+                file = cast(IO[bytes], stack.enter_context(gzip.open(file)))
+            yield _choose(file, path, reading)
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UsageError(f"cannot read {path}: {reason}. Give one whole data file.") from error
+
+
+def _choose(file: IO[bytes], path: Path, reading: Reading) -> Found:
+    name, magic = str(path), _beginning(file)
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    require(
+        magic not in _SPREADSHEETS, f"{name} is a spreadsheet or an archive; save its rows as CSV."
+    )
+    if magic == b"PAR1" or suffix == ".parquet":
+        return read_parquet(file, name)
+    text = open_text(file, name, reading.encoding)
+    looks_like_json = re.match(r"[\s\ufeff]*(?:\[\s*)?\{\s*\"", text.read(4096))
+    text.seek(0)
+    return (read_json_values if looks_like_json or suffix in _JSON else read_table)(
+        text, name, reading
+    )
+
+
+def _beginning(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    magic = file.read(4)
+    file.seek(0)
+    return magic

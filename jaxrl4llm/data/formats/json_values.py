@@ -1,0 +1,109 @@
+"""Reads JSON Lines and JSON alike, as a stream of values, so that no file is ever whole."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice
+from typing import Any, TextIO
+
+from jaxrl4llm.base.errors import UsageError, require
+from jaxrl4llm.data.reading import MOST_CHARACTERS, TOO_DEEP, TOO_LARGE, Found, Reading
+
+_CHUNK = 2**18
+# Files that were joined with `cat` have byte-order marks in the middle.
+_BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
+
+
+class _Repeated(ValueError):
+    pass
+
+
+def read_json_values(file: TextIO, name: str, reading: Reading) -> Found:
+    values = _values(file, name)
+    first = list(islice(values, 2))
+    if len(first) == 1 and (rows := unwrap(first[0][1], name, reading)) is not None:
+        return Found(name, "row", enumerate(rows))
+    return Found(name, "line", chain(first, values))
+
+
+def unwrap(whole: Any, name: str, reading: Reading) -> list[Any] | None:
+    """The rows of one object that holds a list of them, or holds them column by column."""
+    if not isinstance(whole, Mapping):
+        return None
+    names = reading.names - {"domain"}
+    known = [value for key, value in whole.items() if str(key).strip().casefold() in names]
+    if not known:
+        lists = {k: v for k, v in whole.items() if isinstance(v, list) and v and _all(v, Mapping)}
+        require(
+            len(lists) < 2,
+            f"{name} holds several lists of rows, {list(lists)}; give each a file of its own.",
+        )
+        return next(iter(lists.values()), None)
+    # As pandas writes a table, each column is an object keyed by the row's number.
+    if _all(whole.values(), Mapping) and all(str(key).isdecimal() for key in known[0]):
+        return [{k: column.get(index) for k, column in whole.items()} for index in known[0]]
+    is_chat = isinstance(known[0], list) and any(isinstance(v, Mapping) for v in known[0][:1])
+    if is_chat or not _all(whole.values(), list):
+        return None
+    require(
+        len(set(map(len, whole.values()))) == 1,
+        f"{name} holds columns of different lengths; give each the same number of rows.",
+    )
+    return [dict(zip(whole, cells, strict=True)) for cells in zip(*whole.values(), strict=True)]
+
+
+def _all(values: Any, kind: type) -> bool:
+    return all(isinstance(value, kind) for value in values)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        seen: set[str] = set()
+        raise _Repeated(next(key for key, _ in pairs if key in seen or seen.add(key)))  # type: ignore[func-returns-value]
+    return found
+
+
+def _values(file: TextIO, name: str) -> Iterator[tuple[int, Any]]:
+    """Each value with its line. The items of a list that the file begins with are values too."""
+    decode = json.JSONDecoder(object_pairs_hook=_object).raw_decode
+    text, at, counted, line, ended = "", 0, 0, 1, False
+    began = in_list = False
+    while True:
+        at = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, at), at
+        if at == len(text) and ended:
+            require(not in_list, f"{name} ends at line {line} before its list does; restore it.")
+            return
+        if at < len(text) and text[at] == ("]" if in_list else None if began else "["):
+            began, in_list, at = True, not in_list, at + 1
+            continue
+        try:
+            value, at = decode(text, at)
+        except (ValueError, RecursionError) as error:
+            if ended or not _may_be_cut(error, text):
+                raise UsageError(f"{name}, line {line}, {_trouble(error, at, line)}.") from error
+            require(len(text) - at <= MOST_CHARACTERS, f"{name}, line {line}, {TOO_LARGE}.")
+            more = file.read(max(_CHUNK, len(text) - at))
+            text, at, counted, ended = text[at:] + more, 0, 0, not more
+            continue
+        began = True
+        yield line, value
+
+
+def _may_be_cut(error: Exception, text: str) -> bool:
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    return error.msg.startswith("Unterminated") or len(text) - error.pos < 16
+
+
+def _trouble(error: Exception, start: int, line: int) -> str:
+    if isinstance(error, RecursionError):
+        return TOO_DEEP
+    if isinstance(error, _Repeated):
+        return f"has the key {error.args[0]!r:.80} twice; remove one"
+    reason = str(error).partition(";")[0]
+    if isinstance(error, json.JSONDecodeError):
+        further = error.doc.count("\n", start, error.pos)
+        reason = error.msg.removesuffix(" at") + f", at line {line + further}" * bool(further)
+    example = '{"prompt": "What is 2 + 3?", "answer": "5"}'
+    return f"is not valid JSON ({reason}); each row must be one whole object, such as {example}"

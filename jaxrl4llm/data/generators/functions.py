@@ -1,0 +1,37 @@
+"""Small Python functions to write, with assertions."""
+
+from collections.abc import Callable, Hashable, Iterator
+
+from jaxrl4llm.base.errors import require
+from jaxrl4llm.data.generators.splits import Dice, Row, deal
+
+_STEPS: dict[str, Callable[[int, int], int]] = {
+    "adds {}": lambda x, n: x + n,
+    "subtracts {}": lambda x, n: x - n,
+    "multiplies by {}": lambda x, n: x * n,
+    "takes the remainder modulo {}": lambda x, n: x % n,
+}
+_INPUTS = (0, 1, 7, 58, 1009)
+
+
+def functions(
+    held_out: bool, *, steps: int = 1, largest: int = 99, size: int = 5000
+) -> Iterator[Row]:
+    """A function that puts its argument through so many steps, each with a constant."""
+    require(
+        1 <= steps <= 20 and largest >= 2,
+        "functions takes 1 to 20 steps, and a largest of 2 or more; change that.",
+    )
+
+    def draw(number: int) -> tuple[Hashable, Row]:
+        dice = Dice(number)
+        chosen = [(dice.pick(list(_STEPS)), dice.between(2, largest)) for _ in range(steps)]
+        results = list(_INPUTS)
+        for step, constant in chosen:
+            results = [_STEPS[step](value, constant) for value in results]
+        does = ", then ".join(step.format(constant) for step, constant in chosen)
+        tests = [f"assert f({x}) == {y}" for x, y in zip(_INPUTS, results, strict=True)]
+        prompt = f"Write a Python function f(x) that takes x, {does} and returns the result."
+        return tuple(results), {"prompt": prompt, "tests": tests}
+
+    return deal(draw, held_out, size)

@@ -1,0 +1,66 @@
+"""Arithmetic, and Countdown."""
+
+import operator
+from collections.abc import Hashable, Iterator
+
+from jaxrl4llm.base.errors import require
+from jaxrl4llm.data.generators.splits import Dice, Row, deal
+
+_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
+
+
+def arithmetic(
+    held_out: bool, *, terms: int = 2, digits: int = 2, operators: str = "+-", size: int = 5000
+) -> Iterator[Row]:
+    """The value of so many numbers joined by `operators`. Splits share no set of numbers."""
+    require(
+        2 <= terms <= 100 and 1 <= digits <= 20 and operators and set(operators) <= set("+-*"),
+        "arithmetic takes 2 to 100 terms of 1 to 20 digits, and operators from '+-*'; change that.",
+    )
+
+    def draw(number: int) -> tuple[Hashable, Row]:
+        dice = Dice(number)
+        values = [dice.between(10 ** (digits - 1), 10**digits - 1) for _ in range(terms)]
+        text, products = str(values[0]), [values[0]]
+        for value in values[1:]:
+            text += f" {(sign := dice.pick(operators))} {value}"
+            products.append(products.pop() * value if sign == "*" else int(f"{sign}{value}"))
+        return tuple(sorted(values)), {"prompt": f"What is {text}?", "answer": str(sum(products))}
+
+    return deal(draw, held_out, size)
+
+
+def countdown(
+    held_out: bool, *, numbers: int = 3, largest: int = 25, target: int = 100, size: int = 5000
+) -> Iterator[Row]:
+    """Reaching a number up to `target`, with each of the numbers. Splits share no set of them."""
+    require(
+        2 <= numbers <= 12 and 2 <= largest <= target,
+        "countdown takes 2 to 12 numbers, and a largest from 2 up to its target; change that.",
+    )
+
+    def draw(number: int) -> tuple[Hashable, Row]:
+        dice = Dice(number)
+        values = [dice.between(1, largest) for _ in range(numbers)]
+        while not 0 < (solved := _combine(values, dice))[0] <= target:
+            values[dice.between(0, numbers - 1)] = dice.between(1, largest)
+        goal, solution = solved
+        prompt = (
+            f"Using each of the numbers {', '.join(map(str, sorted(values)))} exactly once, with "
+            f"+, -, * and /, write an expression that equals {goal}."
+        )
+        columns = {"answer": solution[1:-1], "numbers": sorted(values), "target": goal}
+        return tuple(sorted(values)), {"prompt": prompt, **columns}
+
+    return deal(draw, held_out, size)
+
+
+def _combine(values: list[int], dice: Dice) -> tuple[int, str]:
+    """A random expression over all of them, whose every step is a whole number."""
+    pieces = [(value, str(value)) for value in values]
+    while len(pieces) > 1:
+        two = [pieces.pop(dice.between(0, len(pieces) - 1)) for _ in range(2)]
+        (small, right), (large, left) = sorted(two)
+        sign = dice.pick("+-*" + "/" * (small > 0 and large % small == 0))
+        pieces.append((_OPERATIONS[sign](large, small), f"({left} {sign} {right})"))
+    return pieces[0]

@@ -1,0 +1,47 @@
+"""Deals problems to the two splits by what they ask, and not by how they are worded."""
+
+import hashlib
+import zlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from jaxrl4llm.base.errors import require
+
+Row = dict[str, Any]
+HELD_OUT_ONE_IN = 6
+# So many repeats in a row mean that the settings allow hardly any more problems.
+_PATIENCE = 500
+
+
+class Dice:
+    """Random numbers that, unlike a library's, no new version changes."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed, self._count = seed, 0
+
+    def between(self, low: int, high: int) -> int:
+        self._count += 1
+        digest = hashlib.shake_128(b"%d %d" % (self._seed, self._count))
+        return low + int.from_bytes(digest.digest(8 + high.bit_length() // 8)) % (high - low + 1)
+
+    def pick(self, options: Any) -> Any:
+        return options[self.between(0, len(options) - 1)]
+
+
+def mix(*parts: object) -> int:
+    return zlib.crc32(repr(parts).encode())
+
+
+def deal(draw: Callable[[int], tuple[Hashable, Row]], held_out: bool, size: int) -> Iterator[Row]:
+    """Up to `size` different rows. `draw` gives problem number `n`, after what identifies it."""
+    require(size > 0, f"the task's size is {size}; set it to 1 or more.")
+    size = max(size // (HELD_OUT_ONE_IN - 1), 1) if held_out else size
+    seen: set[Hashable] = set()
+    number = last_new = 0
+    while len(seen) < size and number - last_new < _PATIENCE:
+        key, row = draw(number)
+        number += 1
+        if (mix(key) % HELD_OUT_ONE_IN == 0) == held_out and key not in seen:
+            seen.add(key)
+            last_new = number
+            yield row

@@ -1,0 +1,69 @@
+"""How rows are read, and the limits on them."""
+
+import codecs
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from jaxrl4llm.base.errors import UsageError, require
+from jaxrl4llm.data.template import placeholders
+
+MOST_CHARACTERS = 2**24
+MOST_DEPTH = 32
+TOO_LARGE = f"has over {MOST_CHARACTERS:,} characters, the limit for a row; shorten or split it"
+TOO_DEEP = f"nests over {MOST_DEPTH} levels deep, the limit for a row; flatten it"
+
+PROMPT_COLUMNS = ("prompt", "question", "problem")
+CHAT_COLUMNS = ("messages", "chosen", "rejected")
+KNOWN_COLUMNS = frozenset(
+    (
+        *PROMPT_COLUMNS,
+        *CHAT_COLUMNS,
+        "answer",
+        "completion",
+        "solution",
+        "domain",
+        "tests",
+        "choices",
+    )
+)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a data set does not say for itself.
+
+    Attributes:
+        columns: For each name that we or a reward use, the data's own. `a.b` looks inside `a`.
+        template: Makes the prompt from the columns, as in `"{question} Think first."`.
+        encoding: Of a text file that is neither Unicode nor Western European.
+    """
+
+    columns: Mapping[str, str] = field(default_factory=dict)
+    template: str | None = None
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        require(
+            self.template is None or placeholders(self.template),
+            f"the template {self.template!r:.80} names no column, so all prompts would be the "
+            "same; put {prompt} in it.",
+        )
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError as error:
+            raise UsageError(f"{error}; give one of Python's, such as cp1251 or gbk.") from error
+
+    @property
+    def names(self) -> set[str]:
+        """Those that a header may be recognised by, in lower case."""
+        own = [*self.columns.values(), *placeholders(self.template or "")]
+        return {*KNOWN_COLUMNS, *(name.strip().casefold() for name in own)}
+
+
+class Found(NamedTuple):
+    """A source's rows, each with its number. `unit` is what the numbers count."""
+
+    name: str
+    unit: str
+    rows: Iterable[tuple[int, Any]]

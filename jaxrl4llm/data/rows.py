@@ -1,0 +1,176 @@
+"""Brings one row into our form: a `prompt`, and usually an `answer`.
+
+An error's message is a predicate, to follow the row's place.
+"""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from jaxrl4llm.base.columns import ABSENT, find_column, is_gap
+from jaxrl4llm.base.errors import UsageError, require, unknown
+from jaxrl4llm.base.records import as_messages
+from jaxrl4llm.data.reading import (
+    CHAT_COLUMNS,
+    KNOWN_COLUMNS,
+    MOST_DEPTH,
+    PROMPT_COLUMNS,
+    TOO_DEEP,
+    Reading,
+)
+from jaxrl4llm.data.template import fill
+
+_NESTED = frozenset((list, dict, tuple))
+
+
+def understand(raw: Any, reading: Reading, needs_prompt: bool = True) -> dict[str, Any]:
+    if type(raw) is not dict and not isinstance(raw, Mapping):
+        kind = type(raw).__name__
+        raise UsageError(f'is a {kind}; make it an object, such as {{"prompt": "..."}}.')
+    names = _new_names(tuple(raw))
+    row = dict(zip(names, raw.values(), strict=True) if names else raw)
+    if not _NESTED.isdisjoint(map(type, row.values())):
+        _check_depth(row)
+    for ours, theirs in reading.columns.items():
+        if (value := find_column(raw, theirs)) is ABSENT:
+            raise UsageError(
+                f"lacks what --columns names: {unknown('column', theirs, map(str, raw))}"
+            )
+        row[ours] = value
+    _settle_answer(row)
+    prompt = _find_prompt(row)
+    if reading.template is not None:
+        prompt = _templated(row, prompt, reading.template)
+    if prompt is None and needs_prompt:
+        if not row.keys().isdisjoint(PROMPT_COLUMNS):
+            raise UsageError("has an empty prompt; fill it in or remove the row.")
+        raise UsageError(
+            f"has no prompt among its columns {list(raw)!r:.200}; name one of them 'prompt', "
+            "'question', 'problem' or 'messages', or pass --columns prompt=NAME."
+        )
+    if prompt is not None:
+        row["prompt"] = _checked(prompt)
+    return row
+
+
+def check_prompt(prompt: Any, place: str) -> Any:
+    try:
+        return _checked(prompt)
+    except UsageError as error:
+        raise UsageError(f"{place} {error}") from None
+
+
+def check_messages(chat: Any, subject: str, negation: str = "not") -> list[dict[str, Any]]:
+    messages = _listed(chat)
+    if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
+        example = '[{"role": "user", "content": "..."}]'
+        raise UsageError(f"{subject} {negation} a list of messages such as {example}; rewrite it.")
+    _check_unicode("".join([message["content"] for message in messages]), subject)
+    return list(map(dict, messages))
+
+
+@lru_cache(maxsize=256)
+def _new_names(keys: tuple[Any, ...]) -> tuple[str, ...] | None:
+    """Ours are recognised in any letter case. `None` if all can stay."""
+    names = []
+    for key in map(str, keys):
+        plain = key.strip().casefold()
+        names.append(plain if plain in KNOWN_COLUMNS and plain not in keys else key)
+    require(len(set(names)) == len(names), f"has columns that differ only in case, in {keys}.")
+    return None if tuple(names) == keys else tuple(names)
+
+
+def _check_depth(row: dict[str, Any]) -> None:
+    level = [value for value in row.values() if type(value) in _NESTED]
+    for _ in range(MOST_DEPTH - 1):
+        if not level:
+            return
+        inner = (outer.values() if type(outer) is dict else outer for outer in level)
+        level = [value for values in inner for value in values if type(value) in _NESTED]
+    require(not level, f"{TOO_DEEP}.")
+
+
+def _settle_answer(row: dict[str, Any]) -> None:
+    as_verl = "reward_model" in row and is_gap(row.get("answer"))
+    if as_verl and (truth := find_column(row, "reward_model.ground_truth")) is not ABSENT:
+        row["answer"] = truth
+    if isinstance(answer := row.get("answer"), str) and "####" in answer:
+        # GSM8K ends a worked solution with a line `#### 72`.
+        final = answer.rpartition("####")[2].rstrip()
+        if final and "\n" not in final:
+            row.setdefault("solution", answer)
+            row["answer"] = final.strip()
+
+
+def _find_prompt(row: Mapping[str, Any]) -> Any:
+    if not is_gap(prompt := row.get("prompt")):
+        return prompt
+    if not is_gap(question := row.get("question")):
+        if "problem" in row and not is_gap(row["problem"]) and row["problem"] != question:
+            raise UsageError(
+                "has both a question and a problem; choose with --columns prompt=NAME."
+            )
+        return question
+    if not is_gap(problem := row.get("problem")):
+        return problem
+    return _opening(row.get("messages")) or _opening(row.get("chosen"))
+
+
+def _opening(chat: Any) -> list[Any] | None:
+    """A list of messages, without the reply that it may end in."""
+    if not isinstance(chat := _listed(chat), list) or not chat:
+        return None
+    replied = isinstance(chat[-1], Mapping) and chat[-1].get("role") == "assistant"
+    return (chat[:-1] if replied else chat) or None
+
+
+def _templated(row: dict[str, Any], prompt: Any, template: str) -> Any:
+    """In a chat, it is the last message that is rewritten, wherever the row has that chat."""
+    if prompt is None:
+        return fill(template, row)
+    if isinstance(prompt := _checked(prompt), str):
+        return fill(template, {**row, "prompt": prompt})
+    text = fill(template, {**row, "prompt": prompt[-1]["content"]})
+    rewritten = [*prompt[:-1], prompt[-1] | {"content": text}]
+    for column in CHAT_COLUMNS:
+        if isinstance(chat := _listed(row.get(column)), list) and chat[: len(prompt)] == prompt:
+            row[column] = rewritten + chat[len(prompt) :]
+    return rewritten
+
+
+def _checked(prompt: Any) -> Any:
+    if type(prompt) is str and prompt.isascii() and prompt.strip():  # Most, at a tenth of the cost.
+        return prompt
+    if isinstance(prompt, str):
+        _check_unicode(prompt, "has a prompt that is")
+    else:
+        prompt = check_messages(prompt, "has a prompt that is", "neither text nor")
+    if not any(message["content"].strip() for message in as_messages(prompt)):
+        raise UsageError("has an empty prompt; fill it in or remove the row.")
+    return prompt
+
+
+def _check_unicode(text: str, subject: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(f"{subject} broken by half of a Unicode pair; remove that.") from error
+
+
+def _is_message(message: Any) -> bool:
+    is_mapping = type(message) is dict or isinstance(message, Mapping)
+    return (
+        is_mapping
+        and isinstance(message.get("role"), str)
+        and isinstance(message.get("content"), str)
+    )
+
+
+def _listed(value: Any) -> Any:
+    return (
+        value.tolist()
+        if hasattr(value, "tolist")
+        else list(value)
+        if isinstance(value, tuple)
+        else value
+    )

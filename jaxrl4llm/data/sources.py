@@ -1,0 +1,52 @@
+"""What D may be: a file, `tfds:NAME`, `task:NAME`, or rows in Python."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from jaxrl4llm.base.errors import UsageError, unknown
+from jaxrl4llm.base.protocols import Rows
+from jaxrl4llm.data.formats.files import SUFFIXES, read_file
+from jaxrl4llm.data.formats.tfds import read_tfds, tfds_twin
+from jaxrl4llm.data.generators.catalogue import TASKS, read_task, task_reward, task_twin
+from jaxrl4llm.data.reading import Found, Reading
+
+Data = str | os.PathLike[str] | Rows
+
+
+def open_source(data: Data, reading: Reading, held_out: bool) -> AbstractContextManager[Found]:
+    """`held_out` chooses the split, where the source has splits and none is named."""
+    if not isinstance(data, str | os.PathLike):
+        return nullcontext(Found("the data", "row", _numbered(data)))
+    if isinstance(data, str) and data.startswith(("task:", "tfds:")):
+        return nullcontext((read_task if data.startswith("task:") else read_tfds)(data, held_out))
+    if not (path := Path(data).expanduser()).exists():
+        files = [str(file) for file in path.parent.glob("*") if file.suffix.lower() in SUFFIXES]
+        raise unknown("data file", str(data), [*files, *(f"task:{name}" for name in TASKS)])
+    return read_file(path, reading)
+
+
+def held_out_twin(data: Data) -> str | None:
+    """The held-out split that goes with a training split."""
+    if isinstance(data, str) and data.startswith(("task:", "tfds:")):
+        return (task_twin if data.startswith("task:") else tfds_twin)(data)
+    return None
+
+
+def usual_reward(data: Data) -> str:
+    return task_reward(data) if isinstance(data, str) and data.startswith("task:") else "math"
+
+
+def _numbered(rows: Any) -> Iterator[tuple[int, Any]]:
+    try:
+        if hasattr(rows, "iloc"):  # Brackets after a pandas frame choose a column.
+            rows = rows.to_dict("records")
+        for index in range(len(rows)):
+            yield index, rows[index]
+    except (TypeError, KeyError) as error:
+        raise UsageError(
+            f"cannot take rows by number from a {type(rows).__name__}; pass a list of dicts, "
+            "or one split of a data set."
+        ) from error

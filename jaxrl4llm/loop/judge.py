@@ -1,0 +1,83 @@
+"""A local model as a judge. Its verdict is read from the next token's probabilities."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxrl4llm.base.errors import require
+from jaxrl4llm.base.records import Request, Sampling
+from jaxrl4llm.loop.memory import sampler_memory
+from jaxrl4llm.loop.origin import find_origin
+from jaxrl4llm.rollout.scheduler import Sampler
+from jaxrl4llm.rollout.sizing import Rollout
+from jaxrl4llm.sharding.mesh import make_mesh
+
+_USUAL_PROMPT = 256
+_THINKERS = 8
+
+
+class ModelJudge:
+    """A call's result depends on nothing but that call, so a run that uses it resumes exactly."""
+
+    def __init__(self, name: str, thinking: int, mesh: str | None, dtype: str | None) -> None:
+        self._origin = find_origin(name, make_mesh(mesh), dtype)
+        self._model, self._tokenizer = self._origin.model, self._origin.model.tokenizer
+        self._thinking = thinking
+        self._sampler: Sampler | None = None
+        self._sizes = {
+            "replies": _THINKERS if thinking else 1,
+            "prompt_length": _USUAL_PROMPT,
+            "max_new_tokens": thinking + 1,
+        }
+        self.memory = sum(sampler_memory(self._model.decoder, Rollout(), **self._sizes).values())
+
+    def load(self) -> Sampler:
+        """For a moment this holds the weights twice, so a run does it before it holds its own."""
+        if self._sampler is None:
+            self._sampler = Sampler(self._model, rollout=Rollout(), **self._sizes)
+            self._sampler.set_params(self._origin.read_params())
+        return self._sampler
+
+    def __call__(
+        self, questions: Sequence[str], options: Sequence[str]
+    ) -> list[list[float] | None]:
+        thinking = self._thinking
+        tokenizer, spellings = self._tokenizer, self._spellings(options)
+        # A space joins the word after it, but stands apart from a digit.
+        cue = tokenizer.encode_text("\nVerdict:" + " " * options[0].isdigit()) if thinking else ()
+        room = self._model.decoder.config.context_length - thinking - len(cue)
+        asked = [tokenizer.encode_prompt(tokenizer.defused(question)) for question in questions]
+        if not (prompts := list(dict.fromkeys(one for one in asked if len(one) < room))):
+            return [None] * len(asked)
+        sampler = self.load()
+        sampler.reserve(max(map(len, prompts)) + thinking + len(cue))
+        reasons = self._reasons(sampler, prompts, thinking)
+        logits = sampler.next_logits(
+            p + said + cue for p, said in zip(prompts, reasons, strict=True)
+        )
+        chances = {}
+        for prompt, own in zip(prompts, logits, strict=True):
+            totals = np.array([np.logaddexp.reduce(own[ids].astype(float)) for ids in spellings])
+            chances[prompt] = np.exp(totals - np.logaddexp.reduce(totals)).tolist()
+        return [chances.get(prompt) for prompt in asked]
+
+    def _reasons(
+        self, sampler: Sampler, prompts: list[tuple[int, ...]], thinking: int
+    ) -> list[tuple[int, ...]]:
+        if not thinking:
+            return [()] * len(prompts)
+        replies = sampler.complete(Request((), prompt, Sampling(thinking, 0)) for prompt in prompts)
+        return [r.tokens[:-1] if r.finish == "stop" else r.tokens for r in replies]
+
+    def _spellings(self, options: Sequence[str]) -> list[list[int]]:
+        """For each option, the tokens that would begin it and no other."""
+        found = []
+        for option in options:
+            forms = {option, option.title(), option.upper()}
+            encoded = [self._tokenizer.encode_text(space + f) for f in forms for space in ("", " ")]
+            found.append({tokens[-1 if option.isdigit() else 0] for tokens in encoded if tokens})
+        counts = Counter(token for tokens in found for token in tokens)
+        spellings = [sorted(token for token in tokens if counts[token] == 1) for tokens in found]
+        require(all(spellings), f"the judge cannot tell {options} apart; choose another --judge.")
+        return spellings

@@ -1,0 +1,97 @@
+"""A plan in words: a few lines before a run, and the fuller report of `check`."""
+
+from collections.abc import Iterator
+
+from jaxrl4llm.base.errors import require
+from jaxrl4llm.base.records import Group, Turn
+from jaxrl4llm.data.domains import Domain
+from jaxrl4llm.learner.learner import Learner
+from jaxrl4llm.loop.memory import learner_memory
+from jaxrl4llm.loop.plan import Plan
+from jaxrl4llm.loop.statistics import commonest_error
+from jaxrl4llm.sharding.mesh import device_memory
+
+_GIB = 2**30
+_SHOWN = 600
+
+
+def describe_plan(plan: Plan) -> Iterator[str]:
+    devices, domains = plan.manifest["devices"], plan.domains
+    yield (
+        f"{sum(len(domain.data) for domain in domains):,} examples, {plan.supply.summary} a step, "
+        f"{devices['dtype']} on {devices['count']} x {devices['kind']}"
+    )
+    total = sum(domain.weight for domain in domains)
+    yield from (_describe_domain(domain, total) for domain in domains if domain.name)
+    if aside := sum(len(domain.held_out or ()) for domain in domains if domain.set_aside):
+        yield f"{aside:,} more are set aside for evaluation; --eval-data would train on all."
+    elif plan.run.evaluation.every and not plan.evaluates:
+        yield "There is no held-out evaluation; pass --eval-data to have one."
+    yield from plan.supply.notices
+
+
+def rehearse(plan: Plan) -> Iterator[str]:
+    """Raises `UsageError` if the run would not fit, or a reward scores none of its samples."""
+    model, lengths = plan.origin.model, plan.supply.lengths
+    yield f"{plan.run.model} would {'resume' if plan.start else 'train'} in {plan.folder.path}"
+    yield from describe_plan(plan)
+    everything = len(lengths) == sum(len(domain.data) for domain in plan.domains)
+    yield (
+        f"Prompts have {f'{min(lengths):,} to' if everything else 'up to about'} {max(lengths):,} "
+        f"tokens and replies up to {plan.supply.shape.reply_length:,}; the model holds "
+        f"{model.decoder.config.context_length:,}."
+    )
+    yield from _describe_memory(plan)
+    groups = plan.supply.preview(plan.origin.read_params())
+    for group in groups:
+        yield from _describe_group(plan, group)
+    for group in groups:
+        require(
+            group.rewards,
+            f"the reward failed on every sample ({commonest_error([group])}). Repair it.",
+        )
+    yield "\nAll checks passed."
+
+
+def _describe_domain(domain: Domain, total: float) -> str:
+    reward = f", reward {domain.reward}" if isinstance(domain.reward, str) else ""
+    return f"  {domain.name}: {len(domain.data):,} examples, {domain.weight / total:.0%}{reward}"
+
+
+def _describe_memory(plan: Plan) -> Iterator[str]:
+    run, model = plan.run, plan.origin.model
+    critic = plan.critic.model if plan.critic else None
+    learner = Learner(model, run.algorithm, run.updates, critic=critic)
+    parts = {**learner_memory(model.decoder, learner, plan.supply.shape), **plan.supply.memory}
+    peak, limit = sum(parts.values()), device_memory(model.decoder.mesh)
+    yield f"Predicted peak memory: {peak / _GIB:.2f} GiB of each device's {limit / _GIB:.1f}"
+    yield "  " + ", ".join(f"{name} {size / _GIB:.2f}" for name, size in parts.items() if size)
+    require(
+        peak <= limit,
+        f"the run needs about {peak / _GIB:.1f} GiB a device, which has {limit / _GIB:.1f}; use "
+        "more devices or a smaller model, or lower Rollout.slots or Updates.row_length.",
+    )
+
+
+def _describe_group(plan: Plan, group: Group) -> Iterator[str]:
+    prompt = plan.origin.model.tokenizer.decode_reply(group.task.prompt)
+    yield f"\nA prompt{group.task.domain and f' of {group.task.domain}'}, as the model sees it:"
+    yield f"  {_shortened(prompt)}"
+    if (answer := group.task.row.get("answer")) is not None:
+        yield f"Its answer: {_shortened(str(answer))}"
+    for turn in group.turns:
+        yield f"A reply, {_verdict(turn) if group.sampled else 'from the data'}:"
+        yield f"  {_shortened(turn.text)}"
+
+
+def _verdict(turn: Turn) -> str:
+    score = turn.score
+    if score.value is None:
+        return f"which the reward could not score ({score.error})"
+    parts = ", ".join(f"{name} {value:.3g}" for name, value in score.parts.items())
+    return f"with reward {score.value:.3g}" + f" ({parts})" * (len(score.parts) > 1)
+
+
+def _shortened(text: str) -> str:
+    half = _SHOWN // 2
+    return repr(text) if len(text) <= _SHOWN else f"{text[:half]!r} ... {text[-half:]!r}"

@@ -1,0 +1,108 @@
+"""Joins the rewards to the data and to local judges. Only such a judge makes it import JAX."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+from jaxrl4llm.base.columns import as_text, is_gap
+from jaxrl4llm.base.errors import require
+from jaxrl4llm.base.records import Reply, Score
+from jaxrl4llm.data.domains import Domain, load_domains
+from jaxrl4llm.data.reading import Reading
+from jaxrl4llm.rewards.lookup import Judges
+from jaxrl4llm.rewards.scorer import Scorer
+from jaxrl4llm.rewards.trial import try_rewards
+from jaxrl4llm.rewards.workers import Workers
+
+_AT_ONCE = 512
+
+
+class RunScorer(Scorer):
+    def __init__(
+        self,
+        domains: Sequence[Domain],
+        workers: Workers,
+        judge: str | None,
+        mesh: str | None,
+        dtype: str | None,
+    ) -> None:
+        self._judges: dict[tuple[str, int], Any] = {}
+
+        def open_judge(name: str, thinking: int) -> Any:
+            from jaxrl4llm.loop.judge import ModelJudge
+
+            if (name, thinking) not in self._judges:
+                self._judges[name, thinking] = ModelJudge(name, thinking, mesh, dtype)
+            return self._judges[name, thinking]
+
+        rewards = {domain.name: domain.reward for domain in domains}
+        super().__init__(rewards, workers, Judges(judge, open_judge))
+        require(
+            judge is None or any(p.name == "judge" for own in self.parts.values() for p in own),
+            "--judge is set, but no reward would ask it; add --reward judge, or leave it out.",
+        )
+
+    @property
+    def memory(self) -> dict[str, float]:
+        return {"judge": sum(judge.memory for judge in self._judges.values())}
+
+    def load_judges(self) -> None:
+        for judge in self._judges.values():
+            judge.load()
+
+    def check(self, domains: Sequence[Domain]) -> None:
+        """Refuses rows that lack a column, and reports those whose answers cannot be used."""
+        for domain in domains:
+            for examples in filter(None, (domain.data, domain.held_out)):
+                rows, places = examples.rows, examples.places
+                for position in examples.one_of_each_form():
+                    self.require_columns(rows[position], domain.name, places[position])
+                try_rewards(self, domain.name, rows, places)
+
+
+def score_file(
+    data: str,
+    reward: Any = None,
+    judge: str | None = None,
+    mesh: str | None = None,
+    dtype: str | None = None,
+    timeout: float | None = Workers.seconds,
+    **reading: Any,
+) -> Iterator[tuple[str, Score]]:
+    """Each row's place, and the score of its `completion`, in the order of the file."""
+    domains = load_domains(data, Reading(**reading), reward, needs_prompt=False)
+    order = sorted(
+        (i, d, n) for d, one in enumerate(domains) for n, i in enumerate(one.data.facts["index"])
+    )
+    with closing(RunScorer(domains, Workers(seconds=timeout), judge, mesh, dtype)) as scorer:
+        for domain in domains:
+            _check_file(scorer, domain)
+        for notice in scorer.notices:
+            print(notice)
+        for start in range(0, len(order), _AT_ONCE):
+            chosen = [(domains[d], n) for _, d, n in order[start : start + _AT_ONCE]]
+            rows = [(domain.data.rows[n], domain.name) for domain, n in chosen]
+            scores = scorer.score_each([(row, name, _reply(row)) for row, name in rows])
+            yield from zip((domain.data.places[n] for domain, n in chosen), scores, strict=True)
+
+
+def _check_file(scorer: Scorer, domain: Domain) -> None:
+    """A column that only some rows lack fails only those."""
+    rows, places = domain.data.rows, domain.data.places
+    forms = domain.data.one_of_each_form()
+    for position in forms:
+        require(
+            "completion" in rows[position],
+            f"{places[position]} has no 'completion' among its columns {list(rows[position])}; "
+            "add the text to score, or pass --columns completion=NAME.",
+        )
+    together = {name: None for position in forms for name in rows[position]}
+    scorer.require_columns(together, domain.name, domain.data.name)
+    try_rewards(scorer, domain.name, rows[:1], places, settings_only=True)
+
+
+def _reply(row: Any) -> Reply:
+    text, tokens = row["completion"], row.get("completion_ids")
+    return Reply(
+        "" if is_gap(text) else as_text(text), tokens if isinstance(tokens, list) else None
+    )

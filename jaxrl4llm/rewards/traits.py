@@ -1,0 +1,46 @@
+"""What a built-in reward tells the scorer about itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from jaxrl4llm.base.columns import is_gap
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Traits:
+    """A built-in keeps its own time limits, and takes no keyword-only setting from a column.
+
+    Attributes:
+        blocks: It may wait for a process, so it needs a thread.
+        quick: Takes the same arguments, and gives the result if that needs no waiting.
+        tried_at_start: An empty reply costs it little, and fails only where the row is at fault.
+        reads: The answer that it finds in a reply, for majority votes.
+        passes_at: The least that counts as a right answer. `None` if it judges only the form.
+        announce: Checks the settings before a run, and may return a line to show.
+    """
+
+    blocks: bool = False
+    quick: Callable[..., float | None] | None = None
+    tried_at_start: bool = True
+    reads: Callable[[str], str | None] | None = None
+    passes_at: float | None = 1.0
+    announce: Callable[..., str | None] | None = None
+
+    def __call__(self, function: Function) -> Function:
+        vars(function)["traits"] = (function.__code__, self)
+        return function
+
+
+def traits_of(function: Callable[..., Any]) -> Traits | None:
+    # `functools.wraps` copies attributes, but a user's wrapper is not the built-in.
+    code, traits = getattr(function, "__dict__", {}).get("traits", (None, None))
+    return traits if code is getattr(function, "__code__", None) else None
+
+
+def answer_text(answer: object) -> str:
+    if is_gap(answer) or not str(answer).strip():
+        raise ValueError("the row's answer is missing")
+    return str(answer).strip()

@@ -1,0 +1,72 @@
+"""Tries the rewards on the data before a run, so that rows which cannot be scored are known."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxrl4llm.base.calling import Failure
+from jaxrl4llm.base.errors import require
+from jaxrl4llm.base.records import Reply
+from jaxrl4llm.rewards.lookup import Part
+from jaxrl4llm.rewards.scorer import Scorer
+
+_SECONDS = 3.0
+_MOST_ROWS = 10_000
+_AT_ONCE = 32
+_log = logging.getLogger(__name__)
+
+
+def try_rewards(
+    scorer: Scorer,
+    domain: str,
+    rows: Sequence[Mapping[str, Any]],
+    places: Sequence[str],
+    *,
+    settings_only: bool = False,
+) -> None:
+    """Gives built-in rewards an empty reply to as many rows as a few seconds allow.
+
+    `settings_only` is for rows that bring their own replies, and whose faults are shown later.
+    """
+    empty = Reply("", rows[0].get("completion_ids") if settings_only else ())
+    for part in scorer.parts[domain]:
+        if not part.tried_at_start:
+            continue
+        tried, failures = scorer.finish(scorer.launch(_failures(part, rows, empty)))
+        if not failures:
+            continue
+        first = min(failures)
+        require(not failures[first].of_usage, failures[first].reason)
+        if settings_only:
+            continue
+        cause = f"At {places[first]}, {failures[first].reason.removeprefix('ValueError: ')}"
+        require(
+            len(failures) < tried,
+            f"the reward {part.name} can score no row. {cause.rstrip('.')}. Repair the rows, or "
+            "pass another --reward.",
+        )
+        _log.warning(
+            "the reward %s cannot score %d of the %d rows that were tried, so their samples will "
+            "be left out. %s.",
+            *(part.name, len(failures), tried, cause.rstrip(".")),
+        )
+
+
+async def _failures(
+    part: Part, rows: Sequence[Mapping[str, Any]], empty: Reply
+) -> tuple[int, dict[int, Failure]]:
+    """Each round takes rows from all over the data."""
+    deadline, tried, failures = time.monotonic() + _SECONDS, 0, {}
+    rounds = -(-len(rows) // _AT_ONCE)
+    for start in range(rounds):
+        chosen = range(start, len(rows), rounds)
+        calls = (part.run(part.signature.arguments(rows[n], [empty]), 0) for n in chosen)
+        for number, (outcome,) in zip(chosen, await asyncio.gather(*calls), strict=True):
+            if isinstance(outcome, Failure):
+                failures[number] = outcome
+        tried += len(chosen)
+        if tried >= _MOST_ROWS or time.monotonic() > deadline:
+            break
+    return tried, failures
