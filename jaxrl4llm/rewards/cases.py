@@ -111,7 +111,7 @@ def _assertions(source: str, entry_point: str | None) -> Assertions:
     ending = [f"{name}()" for name in idle if name.startswith("test")]
     ending += [f"check({entry_point})"] if entry_point and "check" in idle else []
     # A solution must not stand in for `abs` or `math`, which would let it pass any test.
-    free = used - _bound(nodes) - {entry_point}
+    free = used - _bound(nodes) - {entry_point, "__name__"}
     modules = free & sys.stdlib_module_names & {getattr(node.value, "id", "") for node in dotted}
     preamble = [f"import {name}" for name in sorted(modules)]
     preamble += [f"from {_HELPERS[name]} import {name}" for name in sorted(free & _HELPERS.keys())]
