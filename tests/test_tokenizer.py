@@ -38,8 +38,7 @@ def test_prompts_match_transformers_and_have_one_bos(tmp_path, place):
 def test_a_model_without_a_template_takes_plain_text(tmp_path):
     tokenizer = Tokenizer(move_template(tiny.write_model(tmp_path), "nowhere"))
     assert tokenizer.encode_prompt("hi") == (tiny.BOS, *b"hi")
-    with pytest.raises(UsageError, match="no chat template"):
-        tokenizer.encode_prompt([{"role": "user", "content": "hi"}])
+    assert tokenizer.encode_prompt([{"role": "user", "content": "hi"}]) == (tiny.BOS, *b"hi")
 
 
 def test_stop_ids_come_from_every_file(model_folder):
