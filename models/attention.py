@@ -11,8 +11,9 @@ import jax.numpy as jnp
 
 from jaxrl4llm.models.products import contract
 
-# (queries [B, T, H, G, d], keys [B, T, H, d], values, the layer's cache) -> (like queries, cache)
-Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
+# (queries [B, T, H, G, d], keys [B, T, H, d], values, the layer's cache, its window)
+# -> (like queries, cache). A window counts the query's own token, and `None` is no limit.
+Attend = Callable[[jax.Array, jax.Array, jax.Array, Any, Any], tuple[jax.Array, Any]]
 
 
 class KV(NamedTuple):
@@ -25,13 +26,16 @@ class KV(NamedTuple):
 def cached(positions: jax.Array) -> Attend:
     """Writes keys and values at `positions` `[B, T]`, then sees the cache up to each of them."""
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: KV) -> tuple[jax.Array, KV]:
+    def attend(
+        q: jax.Array, k: jax.Array, v: jax.Array, cache: KV, window: Any
+    ) -> tuple[jax.Array, KV]:
         write = jax.vmap(jax.lax.dynamic_update_slice_in_dim, (0, 0, 0, None))
         cache = KV(
             write(cache.keys, k.transpose(0, 2, 3, 1), positions[:, 0], 2),
             write(cache.values, v.swapaxes(1, 2), positions[:, 0], 1),
         )
-        visible = jnp.arange(cache.values.shape[2]) <= positions[:, :, None]
+        distance = positions[:, :, None] - jnp.arange(cache.values.shape[2])
+        visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
         return _mix(q, cache, visible), cache
 
     return attend

@@ -12,6 +12,7 @@ from jaxrl4llm.models.packed_attention import (
     from_blocks,
     make_plan,
     mix,
+    narrowed,
     to_blocks,
 )
 
@@ -39,15 +40,17 @@ def summing(
     horizon: tuple[int, int],
 ) -> Attend:
     """Like `packed`. A layer's cache goes in as whether `Sums` are wanted, and out as those."""
-    plan = make_plan(segments, parents, block)
-    places = positions.reshape(len(positions), -1, block).swapaxes(0, 1)
+    whole = make_plan(segments, parents, positions, block)
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, wanted: Any) -> tuple[jax.Array, Sums]:
+    def attend(
+        q: jax.Array, k: jax.Array, v: jax.Array, wanted: Any, sliding: Any
+    ) -> tuple[jax.Array, Sums]:
+        plan = narrowed(whole, sliding)
         queries, keys = to_blocks(q, block), to_blocks(k, block)
         mixed, log_total = mix(queries, keys, to_blocks(v, block), plan)
 
         def measure() -> Sums:
-            sums = _sums(queries, keys, log_total, plan, places, window, horizon)
+            sums = _sums(queries, keys, log_total, plan, window, horizon)
             return Sums(*(from_blocks(part, q.shape[:-1]) for part in sums))
 
         sums = jax.lax.cond(wanted, measure, lambda: Sums(*jnp.zeros((3, *q.shape[:-1]))))
@@ -61,12 +64,11 @@ def _sums(
     k: jax.Array,
     log_total: jax.Array,
     plan: Plan,
-    places: jax.Array,
     window: int,
     horizon: tuple[int, int],
 ) -> Sums:
     """In blocks, `[n, B, H, S, G]`."""
-    count, rows, heads, block, _ = k.shape
+    (count, rows, heads, block, _), places = k.shape, plan.positions
     zeros = jnp.zeros((rows, heads, block, q.shape[3] // block))
 
     def query_block(received: jax.Array, i: jax.Array) -> tuple[jax.Array, Any]:

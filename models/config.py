@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxrl4llm.base.errors import UsageError, require, unknown
+from jaxrl4llm.models.families import COMMON, FAMILIES, Family, Style
 
-_FAMILIES = ("llama",)
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -14,33 +14,29 @@ _SIZES = (
     "num_hidden_layers",
     "num_attention_heads",
 )
-_OPTIONAL = (
-    "attention_bias",
-    "head_dim",
-    "max_position_embeddings",
-    "mlp_bias",
-    "num_key_value_heads",
-    "rms_norm_eps",
-    "rope_parameters",
-    "rope_scaling",
-    "rope_theta",
-    "tie_word_embeddings",
-)
-# Settings that change the forward pass, with the values that we compute.
+# Settings that change the forward pass, with the values that we compute where a family does not
+# read them.
 _FIXED: dict[str, tuple[Any, ...]] = {
-    "hidden_act": ("silu", "swish"),
+    "attention_bias": (False, None),
+    "attn_logit_softcapping": (None,),
+    "final_logit_softcapping": (None,),
+    "mlp_bias": (False, None),
     "partial_rotary_factor": (1.0, None),
     "quantization_config": (None,),
     "rope_interleaved": (False, None),
     "sliding_window": (None,),
+    "use_bidirectional_attention": (False, None),
+    "use_mrope": (False, None),
 }
 # Settings that do not. Dropout stays off, since the learner must see what the sampler saw.
 _INERT = (
     "_attn_implementation_autoset",
     "_name_or_path",
+    "_sliding_window_pattern",
     "architectures",
     "attention_dropout",
     "bos_token_id",
+    "cache_implementation",
     "dtype",
     "eos_token_id",
     "gradient_checkpointing",
@@ -57,6 +53,7 @@ _INERT = (
     "unsloth_version",
     "use_cache",
 )
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 _ROPE_SETTINGS = {
     "default": (),
     "linear": ("factor",),
@@ -78,6 +75,11 @@ class Rope:
 
 @dataclass(frozen=True)
 class DecoderConfig:
+    """Layers that are `sliding` see the last `window` tokens, and rotate by `sliding_rope`.
+
+    Attention scores are divided by the root of `score_width`.
+    """
+
     vocab_size: int
     width: int
     mlp_width: int
@@ -89,20 +91,35 @@ class DecoderConfig:
     norm_eps: float
     rope: Rope
     tied: bool
-    attention_bias: bool
+    qkv_bias: bool
+    out_bias: bool
     mlp_bias: bool
+    style: Style
+    score_width: float
+    window: int | None
+    sliding: tuple[bool, ...]
+    sliding_rope: Rope
 
 
-def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
+def parse_config(given: Mapping[str, Any]) -> DecoderConfig:
     """Accepts older and current spellings; absent settings take transformers' defaults."""
-    _check_settings(raw)
+    kind = given.get("model_type")
+    require(
+        isinstance(kind, str) and kind in FAMILIES,
+        f"config.json has model_type {kind!r}, which is not supported; use a model of type "
+        f"{', '.join(FAMILIES)}.",
+    )
+    _check_settings(given, family := FAMILIES[str(kind)])
+    raw = {**COMMON, **family.settings, **given}
     heads = raw["num_attention_heads"]
-    kv_heads = raw.get("num_key_value_heads") or heads
+    kv_heads = raw["num_key_value_heads"] or heads
     require(
         heads % kv_heads == 0,
         f"config.json has {heads} attention heads, which its {kv_heads} key-value heads "
         "do not divide; restore the model's original file.",
     )
+    head_dim = raw["head_dim"] or raw["hidden_size"] // heads
+    (window, sliding), (rope, sliding_rope) = _parse_windows(raw), _parse_ropes(raw)
     return DecoderConfig(
         vocab_size=raw["vocab_size"],
         width=raw["hidden_size"],
@@ -110,33 +127,37 @@ def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
         layers=raw["num_hidden_layers"],
         heads=heads,
         kv_heads=kv_heads,
-        head_dim=raw.get("head_dim") or raw["hidden_size"] // heads,
-        context_length=raw.get("max_position_embeddings", 2048),
-        norm_eps=raw.get("rms_norm_eps", 1e-6),
-        rope=_parse_rope(raw),
-        tied=bool(raw.get("tie_word_embeddings")),
-        attention_bias=bool(raw.get("attention_bias")),
+        head_dim=head_dim,
+        context_length=raw["max_position_embeddings"],
+        norm_eps=raw["rms_norm_eps"],
+        rope=rope,
+        tied=bool(raw["tie_word_embeddings"]),
+        qkv_bias=family.style.qkv_bias or bool(raw.get("attention_bias")),
+        out_bias=bool(raw.get("attention_bias")),
         mlp_bias=bool(raw.get("mlp_bias")),
+        style=family.style,
+        score_width=raw.get("query_pre_attn_scalar", head_dim),
+        window=window,
+        sliding=sliding,
+        sliding_rope=sliding_rope,
     )
 
 
-def _check_settings(raw: Mapping[str, Any]) -> None:
-    require(
-        raw.get("model_type") in _FAMILIES,
-        f"config.json has model_type {raw.get('model_type')!r}, which is not supported; "
-        f"use a model of type {', '.join(_FAMILIES)}.",
-    )
-    known = (*_SIZES, *_OPTIONAL, *_FIXED, *_INERT)
+def _check_settings(raw: Mapping[str, Any], family: Family) -> None:
+    gate = ("gelu_pytorch_tanh",) if family.style.gelu else ("silu", "swish")
+    fixed = {name: allowed for name, allowed in _FIXED.items() if name not in family.settings}
+    fixed |= dict.fromkeys(("hidden_act", "hidden_activation"), gate)
+    known = (*_SIZES, *COMMON, *family.settings, *fixed, *_INERT)
     for name, value in raw.items():
         if name not in known:
             advice = (
                 "If it does not change the model's output, remove it from a copy of the folder."
             )
             raise unknown("config.json setting", name, known, advice)
-        if name in _FIXED and value not in _FIXED[name]:
+        if name in fixed and value not in fixed[name]:
             raise UsageError(
                 f"config.json sets {name} to {value!r}, which is not supported; "
-                f"use a model in which it is {_FIXED[name][0]!r}."
+                f"use a model in which it is {fixed[name][0]!r}."
             )
     for name in _SIZES:
         require(
@@ -145,11 +166,46 @@ def _check_settings(raw: Mapping[str, Any]) -> None:
         )
 
 
-def _parse_rope(raw: Mapping[str, Any]) -> Rope:
-    given = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
+def _parse_windows(raw: Mapping[str, Any]) -> tuple[int | None, tuple[bool, ...]]:
+    """The window, if any layer has one, and whether each does."""
+    window = raw.get("sliding_window") if raw.get("use_sliding_window", True) else None
+    layers, kinds = range(raw["num_hidden_layers"]), raw.get("layer_types")
+    if kinds is not None:
+        require(
+            len(kinds) == len(layers) and set(kinds) <= {_FULL, _SLIDING},
+            f"config.json's layer_types must give {_FULL!r} or {_SLIDING!r} for each of its "
+            f"{len(layers)} layers; restore the model's original file.",
+        )
+        sliding = [kind == _SLIDING for kind in kinds]
+    elif period := raw.get("sliding_window_pattern"):
+        sliding = [(layer + 1) % period > 0 for layer in layers]
+    else:
+        sliding = [window is not None and n >= raw.get("max_window_layers", 0) for n in layers]
+    require(
+        not any(sliding) or (isinstance(window, int) and window > 0),
+        "config.json has sliding layers but no sliding_window; restore the model's original file.",
+    )
+    return window if any(sliding) else None, tuple(sliding)
+
+
+def _parse_ropes(raw: Mapping[str, Any]) -> tuple[Rope, Rope]:
+    """That of full layers, and that of sliding ones."""
+    current, older = raw["rope_parameters"] or {}, raw["rope_scaling"] or {}
+    if "rope_local_base_freq" not in raw:
+        return (rope := _parse_rope(older or current, raw["rope_theta"])), rope
+    for name in current.keys() - {_FULL, _SLIDING}:
+        raise unknown("kind of layer in config.json's rope_parameters:", name, (_FULL, _SLIDING))
+    return (
+        _parse_rope((current.get(_FULL) or {}) | older, raw["rope_theta"]),
+        _parse_rope(current.get(_SLIDING) or {}, raw["rope_local_base_freq"]),
+    )
+
+
+def _parse_rope(settings: Mapping[str, Any], theta: float) -> Rope:
+    given = dict(settings)
     older_spelling = given.pop("type", "default")
     kind = given.pop("rope_type", older_spelling)
-    theta = given.pop("rope_theta", raw.get("rope_theta", Rope.rope_theta))
+    theta = given.pop("rope_theta", theta)
     if kind not in _ROPE_SETTINGS:
         raise unknown("rope_type in config.json", str(kind), _ROPE_SETTINGS)
     require(

@@ -1,4 +1,4 @@
-"""The Llama decoder: Linen layers behind one pure function for training and decoding."""
+"""Every family's decoder: Linen layers behind one pure function for training and decoding."""
 
 import functools
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
@@ -35,6 +36,21 @@ class Linear(nn.Module):
         return y
 
 
+class Norm(nn.Module):
+    """RMS normalisation. The scale is kept as checkpoints store it, so an export loses no bit."""
+
+    config: DecoderConfig
+    dtype: Any
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        if offset := self.config.style.norm_offset:
+            scale = scale + offset
+        norm = nn.RMSNorm(self.config.norm_eps, dtype=self.dtype, parent=None)
+        return jnp.asarray(norm.apply({"params": {"scale": scale}}, x))
+
+
 class Block(nn.Module):
     """Attention and a gated MLP on a float32 residual stream."""
 
@@ -43,26 +59,33 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, rope: Rotation, attend: Attend, cache: Any
+        self, x: jax.Array, rope: Rotation, attend: Attend, cache: Any, window: Any
     ) -> tuple[jax.Array, Any]:
         c = self.config
         # One matmul, ordered by key-value head so that a tensor shard holds whole heads.
         per_kv_head = c.heads // c.kv_heads + 2
-        fused = Linear(c.kv_heads * per_kv_head * c.head_dim, c.attention_bias, name="qkv")
+        fused = Linear(c.kv_heads * per_kv_head * c.head_dim, c.qkv_bias, name="qkv")
         qkv = fused(self._norm("attention_norm", x)).reshape(
             *x.shape[:2], c.kv_heads, -1, c.head_dim
         )
-        q, k, v = rotate(qkv[..., :-2, :], rope), rotate(qkv[..., -2, :], rope), qkv[..., -1, :]
-        mixed, cache = attend(q, k, v, cache)
-        x += Linear(c.width, c.attention_bias, name="out")(mixed.reshape(*x.shape[:2], -1))
+        q, k, v = qkv[..., :-2, :], qkv[..., -2, :], qkv[..., -1, :]
+        if c.style.qk_norm:
+            q, k = self._norm("query_norm", q), self._norm("key_norm", k)
+        if c.score_width != c.head_dim:
+            q *= (c.head_dim / c.score_width) ** 0.5
+        mixed, cache = attend(rotate(q, rope), rotate(k, rope), v, cache, window)
+        out = Linear(c.width, c.out_bias, name="out")(mixed.reshape(*x.shape[:2], -1))
+        x += self._norm("attention_output_norm", out) if c.style.output_norms else out
 
         normed = self._norm("mlp_norm", x)
         gate = Linear(c.mlp_width, c.mlp_bias, name="gate")(normed)
         up = Linear(c.mlp_width, c.mlp_bias, name="up")(normed)
-        return x + Linear(c.width, c.mlp_bias, name="down")(nn.silu(gate) * up), cache
+        activated = nn.gelu(gate, approximate=True) if c.style.gelu else nn.silu(gate)
+        out = Linear(c.width, c.mlp_bias, name="down")(activated * up)
+        return x + (self._norm("mlp_output_norm", out) if c.style.output_norms else out), cache
 
     def _norm(self, name: str, x: jax.Array) -> jax.Array:
-        return nn.RMSNorm(self.config.norm_eps, dtype=self.dtype, name=name)(x)
+        return Norm(self.config, self.dtype, name=name)(x)
 
 
 @dataclass(frozen=True)
@@ -107,23 +130,29 @@ class Decoder:
         The backward pass keeps the results of matrix products, or with `remat` only each layer's
         input, and computes the rest again.
         """
-        rope = rotation(positions, self.config.rope, self.config.head_dim)
+        c, layers = self.config, params["layers"]
+        ropes = [rotation(positions, rope, c.head_dim) for rope in (c.sliding_rope, c.rope)]
 
-        def layer(x: jax.Array, own: tuple[Params, Any]) -> Any:
+        def layer(x: jax.Array, own: tuple[Params, Any, Any]) -> Any:
+            weights, cache, sliding = own
+            rope, window = ropes[1], None
+            if c.window is not None:  # As data, so that layers of both kinds share one scan.
+                rope = jax.tree.map(functools.partial(jnp.where, sliding), *ropes)
+                window = jnp.where(sliding, c.window, np.iinfo(np.int32).max)
             x = constrain(x, self.mesh, ROWS)
-            return Block(self.config, self.dtype).apply({"params": own[0]}, x, rope, attend, own[1])
+            return Block(c, self.dtype).apply({"params": weights}, x, rope, attend, cache, window)
 
-        x, layers = embeddings, params["layers"]
+        x = embeddings * c.width**0.5 if c.style.scaled_embeddings else embeddings
         if isinstance(layers, list):
             cache = list(cache or [None] * len(layers))
             for index, weights in enumerate(layers):
-                x, cache[index] = layer(x, (weights, cache[index]))
+                x, cache[index] = layer(x, (weights, cache[index], c.sliding[index]))
         else:
             policy = None if remat else jax.checkpoint_policies.save_only_these_names(COSTLY)
             body = jax.checkpoint(layer, prevent_cse=False, policy=policy)
-            x, cache = jax.lax.scan(body, x, (layers, cache))
-        norm = nn.RMSNorm(self.config.norm_eps, dtype=self.dtype)
-        return jnp.asarray(norm.apply({"params": params["final_norm"]}, x)), cache
+            sliding = np.array(c.sliding[: _depth(layers)])  # A critic has only the first layers.
+            x, cache = jax.lax.scan(body, x, (layers, cache, sliding))
+        return jnp.asarray(Norm(c, self.dtype).apply({"params": params["final_norm"]}, x)), cache
 
     @functools.lru_cache(maxsize=16)  # noqa: B019 - a decoder holds no arrays
     def shapes(self) -> Params:
@@ -133,7 +162,7 @@ class Decoder:
         def block(key: jax.Array) -> Any:
             rope = rotation(jnp.zeros((1, 1)), c.rope, c.head_dim)
             x = jnp.zeros((1, 1, c.width))
-            return Block(c, self.dtype).init(key, x, rope, lambda q, k, v, _: (q, None), None)
+            return Block(c, self.dtype).init(key, x, rope, lambda q, *_: (q, None), None, None)
 
         stacked = jax.eval_shape(
             lambda: jax.vmap(block)(jax.random.split(jax.random.key(0), c.layers))
@@ -147,13 +176,17 @@ class Decoder:
         }
 
 
+def _depth(stacked: Params) -> int:
+    return len(jax.tree.leaves(stacked)[0])
+
+
 def unstack(params: Params, dtype: Any) -> Params:
     """The form for decoding: a list of layers, with matrices in `dtype`."""
 
     def cast(leaf: jax.Array) -> jax.Array:
         return leaf.astype(dtype) if leaf.ndim > 1 else leaf
 
-    depth = len(jax.tree.leaves(params["layers"])[0])
+    depth = _depth(params["layers"])
     layers = [jax.tree.map(lambda leaf, i=i: leaf[i], params["layers"]) for i in range(depth)]
     return dict(jax.tree.map(cast, {**params, "layers": layers}))
 

@@ -17,6 +17,14 @@ _NAMES = {
     "gate": ["mlp.gate_proj"],
     "up": ["mlp.up_proj"],
     "down": ["mlp.down_proj"],
+    "query_norm": ["self_attn.q_norm"],
+    "key_norm": ["self_attn.k_norm"],
+}
+# With these, `post_attention_layernorm` is no longer the norm before the MLP.
+_WITH_OUTPUT_NORMS = _NAMES | {
+    "attention_output_norm": ["post_attention_layernorm"],
+    "mlp_norm": ["pre_feedforward_layernorm"],
+    "mlp_output_norm": ["post_feedforward_layernorm"],
 }
 
 
@@ -51,7 +59,8 @@ def pieces(path: tuple[str, ...], shape: tuple[int, ...], config: DecoderConfig)
     if path[1] == "qkv":
         rows = [n * config.head_dim for n in (config.heads, config.kv_heads, config.kv_heads)]
         blocks = config.kv_heads
-    named_rows = list(zip(_NAMES[path[1]], rows, strict=True))
+    names = _WITH_OUTPUT_NORMS if config.style.output_norms else _NAMES
+    named_rows = list(zip(names[path[1]], rows, strict=True))
     return [
         Piece(
             i,

@@ -6,7 +6,7 @@ from pathlib import Path
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxrl4llm.base.errors import require, unknown
+from jaxrl4llm.base.errors import UsageError, require, unknown
 from jaxrl4llm.base.files import read_json
 from jaxrl4llm.base.records import Chat, Prompt
 from jaxrl4llm.models.config import DecoderConfig, parse_config
@@ -14,6 +14,8 @@ from jaxrl4llm.models.decoder import Decoder
 from jaxrl4llm.models.tokenizer import Tokenizer
 from jaxrl4llm.sharding.mesh import on_cpu
 
+# Gemma 3's text models share a tokenizer that has one more id, for images.
+_SPARE_IDS = 1
 _COMPUTE_DTYPES = ("float32", "bfloat16")
 
 
@@ -31,7 +33,7 @@ class Model:
 
         `prefix` counts the embeddings that will be put before it.
         """
-        tokens = self.tokenizer.encode_prompt(prompt)
+        tokens = self._known(self.tokenizer.encode_prompt(prompt))
         limit = self.decoder.config.context_length
         room = limit - len(tokens) - prefix
         lower = f", or lower --max-new-tokens to {room}" if room > 0 else ""
@@ -47,7 +49,7 @@ class Model:
         self, prompt: Prompt, reply: str
     ) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The tokens of a prompt, and of a given reply with the end of its turn."""
-        asked, tokens = self.encode(prompt, 0), self.tokenizer.encode_reply(reply)
+        asked, tokens = self.encode(prompt, 0), self._known(self.tokenizer.encode_reply(reply))
         limit = self.decoder.config.context_length
         require(tokens, "the reply is empty; give it some text.")
         require(
@@ -56,6 +58,12 @@ class Model:
             f"holds {limit:,}; shorten them, or remove the row.",
         )
         return asked, tokens
+
+    def _known(self, tokens: tuple[int, ...]) -> tuple[int, ...]:
+        if (last := max(tokens, default=0)) >= self.decoder.token_count:
+            text = self.tokenizer.decode_each([last])[0]
+            raise UsageError(f"the model has no embedding for the token {text!r}; remove it.")
+        return tokens
 
 
 def describe_model(folder: Path, mesh: Mesh, dtype: str | None = None) -> Model:
@@ -67,11 +75,12 @@ def describe_model(folder: Path, mesh: Mesh, dtype: str | None = None) -> Model:
     _check_tensor_axis(config, mesh.shape["tensor"])
     tokenizer = Tokenizer(folder)
     require(
-        tokenizer.size <= config.vocab_size,
+        tokenizer.size <= config.vocab_size + _SPARE_IDS,
         f"the tokenizer in {folder} has {tokenizer.size:,} ids but the model has only "
         f"{config.vocab_size:,}; use the tokenizer that the model was trained with.",
     )
-    return Model(Decoder(config, mesh, jnp.dtype(dtype), tokenizer.size), tokenizer, folder)
+    token_count = min(tokenizer.size, config.vocab_size)
+    return Model(Decoder(config, mesh, jnp.dtype(dtype), token_count), tokenizer, folder)
 
 
 def _check_tensor_axis(config: DecoderConfig, ways: int) -> None:

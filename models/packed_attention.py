@@ -20,26 +20,31 @@ _HIDDEN = -1e30
 
 
 class Plan(NamedTuple):
-    """`segments` and `parents` are `[n, B, S]`; query block `i` visits `order[i, :visits[i]]`."""
+    """The first three are `[n, B, S]`; query block `i` visits `order[i, :visits[i]]`."""
 
     segments: jax.Array
     parents: jax.Array
+    positions: jax.Array
+    window: Any
     order: jax.Array
     visits: jax.Array
 
 
-def packed(segments: jax.Array, parents: jax.Array, block: int) -> Attend:
-    """Each token sees its own segment up to itself, and all of its parent segment.
+def packed(segments: jax.Array, parents: jax.Array, positions: jax.Array, block: int) -> Attend:
+    """Each token sees its own segment up to itself, and all of its parent segment, within a window.
 
     Args:
         segments: `[B, T]` ids, with `T` a multiple of `block`.
         parents: `[B, T]` the id of an earlier segment, or one that no segment has.
+        positions: `[B, T]` each token's place in its own sequence.
         block: The tokens in a block.
     """
-    plan = make_plan(segments, parents, block)
+    plan = make_plan(segments, parents, positions, block)
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: None) -> tuple[jax.Array, None]:
-        mixed = _attention(*(to_blocks(x, block) for x in (q, k, v)), plan)
+    def attend(
+        q: jax.Array, k: jax.Array, v: jax.Array, cache: None, window: Any
+    ) -> tuple[jax.Array, None]:
+        mixed = _attention(*(to_blocks(x, block) for x in (q, k, v)), narrowed(plan, window))
         return from_blocks(mixed, q.shape), cache
 
     return attend
@@ -57,10 +62,19 @@ def from_blocks(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return split.transpose(1, 0, 3, 2, 4).reshape(shape)
 
 
-def make_plan(segments: jax.Array, parents: jax.Array, block: int) -> Plan:
-    segments, parents = (x.reshape(len(x), -1, block).swapaxes(0, 1) for x in (segments, parents))
-    blocks = jnp.arange(len(segments))
-    plan = Plan(segments, parents, blocks, blocks)
+def make_plan(segments: jax.Array, parents: jax.Array, positions: jax.Array, block: int) -> Plan:
+    columns = [x.reshape(len(x), -1, block).swapaxes(0, 1) for x in (segments, parents, positions)]
+    unset = jnp.zeros(())
+    return _with_visits(Plan(columns[0], columns[1], columns[2], None, unset, unset))
+
+
+def narrowed(plan: Plan, window: Any) -> Plan:
+    """Also skips the blocks that lie beyond a layer's window."""
+    return plan if window is None else _with_visits(plan._replace(window=jnp.asarray(window)))
+
+
+def _with_visits(plan: Plan) -> Plan:
+    blocks = jnp.arange(len(plan.segments))
     live = jax.lax.map(lambda i: jax.vmap(lambda j: _visible(plan, i, j).any())(blocks), blocks)
     return plan._replace(order=jnp.argsort(~live, axis=1), visits=live.sum(axis=1))
 
@@ -70,6 +84,8 @@ def _visible(plan: Plan, i: jax.Array, j: jax.Array) -> jax.Array:
     offsets = jnp.arange(plan.segments.shape[2])
     causal = (i * len(offsets) + offsets)[:, None] >= j * len(offsets) + offsets
     seen = plan.segments[j][:, None, :]
+    if plan.window is not None:
+        causal &= plan.positions[i][..., None] - plan.positions[j][:, None, :] < plan.window
     return causal & ((plan.segments[i][..., None] == seen) | (plan.parents[i][..., None] == seen))
 
 

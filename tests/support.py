@@ -116,9 +116,11 @@ def unpacked_hidden(decoder, params, batch, watch=lambda weights: None):
             batch.embeddings[marks[0], np.cumsum(tokens < 0, 1)[marks] - 1]
         )
 
-    def attend(q, k, v, cache):
+    def attend(q, k, v, cache, window):
+        distance = np.arange(width)[:, None] - np.arange(width)
+        visible = (distance >= 0) & (distance < (width if window is None else window))
         scores = jnp.einsum("bthgd,bshd->bhgts", q, k) / np.sqrt(q.shape[-1])
-        weights = jax.nn.softmax(jnp.where(np.tri(width, dtype=bool), scores, -np.inf))
+        weights = jax.nn.softmax(jnp.where(visible, scores, -np.inf))
         watch(weights.reshape(len(q), -1, width, width))
         return jnp.einsum("bhgts,bshd->bthgd", weights, v), cache
 

@@ -66,7 +66,8 @@ def test_packed_scores_equal_those_from_whole_attention_maps(deep, mesh, row_len
 def sums_of_a_head(queries, keys):
     places = jax.numpy.arange(32)[None]
     attend = summing(0 * places, 0 * places - 1, places, 8, 4, (3, 9))
-    return attend(queries[None, :, None, None], keys[None, :, None], keys[None, :, None], True)[1]
+    keys = keys[None, :, None]
+    return attend(queries[None, :, None, None], keys, keys, True, None)[1]
 
 
 @given(st.integers(0, 15))

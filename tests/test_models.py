@@ -6,8 +6,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxrl4llm
-from jaxrl4llm import Group, UsageError, collate
+from jaxrl4llm import Group, Request, Sampler, Sampling, UsageError, collate
 from jaxrl4llm.algorithms import Algorithm
+from jaxrl4llm.models.config import parse_config
 from jaxrl4llm.models.export import export
 from jaxrl4llm.models.head import logp_and_entropy
 from tests import tiny
@@ -18,6 +19,7 @@ from tests.support import (
     assert_trees_identical,
     learner,
     reply,
+    unpacked_logp,
 )
 
 STORED = json.loads((ROOT / "tests/reference/transformers.json").read_text())
@@ -45,6 +47,33 @@ def test_logp_entropy_and_gradient_match_transformers(tmp_path, variant):
     check_against_transformers(jaxrl4llm.load(folder, mesh=ONE_DEVICE), STORED[variant])
 
 
+@pytest.mark.parametrize("variant", tiny.VARIANTS)
+def test_the_config_that_transformers_saves_means_the_same(variant):
+    ours = tiny.CONFIG | tiny.VARIANTS[variant]
+    assert parse_config(STORED[variant]["config"]) == parse_config(ours)
+
+
+@pytest.mark.parametrize(
+    ("variant", "mesh"), [("gemma3", "fsdp=2,tensor=2"), ("qwen3", ONE_DEVICE)]
+)
+def test_windows_hold_in_the_cache_and_in_packed_rows(tmp_path, variant, mesh):
+    policy = jaxrl4llm.load(tiny.write_model(tmp_path, **tiny.VARIANTS[variant]), mesh=mesh)
+    sampler = Sampler(policy.model, replies=4, prompt_length=70, max_new_tokens=20)
+    sampler.set_params(policy.params)
+    replies = sampler.complete(Request((n,), tuple(range(70)), Sampling(20)) for n in range(4))
+    batch = collate([Group.of(replies, [0] * 4)])
+    whole = unpacked_logp(policy.model.decoder, policy.params, batch)[batch.mask]
+    packed = learner(policy.model).logp(policy.params, batch)
+    assert_trees_close([batch.behavior_logp[batch.mask], packed[batch.mask]], [whole] * 2, 1e-4)
+
+
+def test_a_token_that_only_the_tokenizer_has_is_refused(tmp_path):
+    policy = jaxrl4llm.load(tiny.write_model(tmp_path, vocab_size=tiny.THINK), mesh=ONE_DEVICE)
+    assert policy.model.decoder.token_count == tiny.THINK
+    with pytest.raises(UsageError, match="no embedding for the token '<think>'"):
+        policy.generate("<think>", max_new_tokens=1)
+
+
 def test_the_real_model_matches_transformers():
     from huggingface_hub import hf_hub_download
 
@@ -55,7 +84,7 @@ def test_the_real_model_matches_transformers():
     check_against_transformers(jaxrl4llm.load(REAL_MODEL, mesh=ONE_DEVICE), STORED[REAL_MODEL])
 
 
-@pytest.mark.parametrize("variant", ["plain", "untied_with_biases"])
+@pytest.mark.parametrize("variant", ["plain", "untied_with_biases", "qwen2", "gemma3"])
 def test_export_returns_every_tensor_and_file(tmp_path, variant):
     source = tiny.write_model(tmp_path / "in", **tiny.VARIANTS[variant])
     folder = jaxrl4llm.load(source, mesh=ONE_DEVICE).export(tmp_path / "out")
@@ -86,6 +115,9 @@ def test_export_never_overwrites(policy, tmp_path):
         ({"rope_thetta": 1.0}, "'rope_thetta'. Did you mean 'rope_theta'"),
         ({"model_type": "mamba"}, "model_type 'mamba'"),
         ({"hidden_act": "gelu"}, "hidden_act to 'gelu'"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "softcapping"),
+        ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "no sliding_window"),
+        ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, "layer_types"),
         ({"sliding_window": 8}, "sliding_window"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "'yarn'"),
         ({"rope_parameters": {"rope_type": "default", "beta": 1}}, "beta"),

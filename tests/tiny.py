@@ -17,7 +17,6 @@ TEMPLATE = (
 )
 CONFIG = {
     "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
     "vocab_size": 272,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -47,7 +46,22 @@ VARIANTS = {
         "head_dim": 12,
         "num_key_value_heads": 4,
     },
+    "mistral": {"model_type": "mistral", "sliding_window": 7, "tie_word_embeddings": False},
+    "qwen2": {"model_type": "qwen2", "sliding_window": 7, "use_sliding_window": False},
+    "qwen3": {
+        "model_type": "qwen3",
+        "head_dim": 12,
+        **{"sliding_window": 7, "use_sliding_window": True, "max_window_layers": 1},
+    },
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "head_dim": 12,
+        "query_pre_attn_scalar": 20,
+        **{"sliding_window": 7, "sliding_window_pattern": 2, "rope_local_base_freq": 100.0},
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
 }
+FAMILIES = ["llama3", "mistral", "qwen2", "qwen3", "gemma3"]
 PROMPTS = [
     "What is 2 + 3?",
     [
@@ -93,19 +107,27 @@ def tensors(config):
         "mlp.up_proj": (mlp, width),
         "mlp.down_proj": (width, mlp),
     }
+    family = config["model_type"]
+    norms = {"input_layernorm": width, "post_attention_layernorm": width}
+    if family in ("qwen3", "gemma3_text"):
+        norms |= {"self_attn.q_norm": head, "self_attn.k_norm": head}
+    if family == "gemma3_text":
+        norms |= {"pre_feedforward_layernorm": width, "post_feedforward_layernorm": width}
     table = (config["vocab_size"], width)
     shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (width,)}
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = table
     for layer in (f"model.layers.{i}" for i in range(config["num_hidden_layers"])):
-        for norm in ("input_layernorm", "post_attention_layernorm"):
-            shapes[f"{layer}.{norm}.weight"] = (width,)
+        shapes |= {f"{layer}.{name}.weight": (size,) for name, size in norms.items()}
         for name, shape in linears.items():
             shapes[f"{layer}.{name}.weight"] = shape
-            if config.get("mlp_bias" if name.startswith("mlp") else "attention_bias"):
+            always = family == "qwen2" and name.endswith(("q_proj", "k_proj", "v_proj"))
+            if always or config.get("mlp_bias" if name.startswith("mlp") else "attention_bias"):
                 shapes[f"{layer}.{name}.bias"] = shape[:1]
     return {
-        name: (random.normal(0, 0.2, shape) + ("norm" in name)).astype(np.float32)
+        name: (random.normal(0, 0.2, shape) + ("norm" in name and family != "gemma3_text")).astype(
+            np.float32
+        )
         for name, shape in shapes.items()
     }
 

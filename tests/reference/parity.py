@@ -1,4 +1,4 @@
-"""Compares the real model, and its export after training, with transformers, live.
+"""Compares the real model, a small one of each family, and their exports with transformers, live.
 
 Usage: python -m tests.reference.parity PYTHON_WITH_TORCH
 """
@@ -19,9 +19,9 @@ TEMPERATURES = (0.6, 1.0, 1.3)
 PROMPTS = [*tiny.PROMPTS, "Explain why the sky is blue. " * 20]
 
 
-def largest_difference(policy, model, torch_python):
+def largest_difference(policy, model, torch_python, prompts=PROMPTS):
     """Between what `policy` samples and what transformers computes from the folder `model`."""
-    cases = [{"prompt": p, "temperature": t} for p in PROMPTS for t in TEMPERATURES]
+    cases = [{"prompt": p, "temperature": t} for p in prompts for t in TEMPERATURES]
     replies = [policy.complete(**case, max_new_tokens=48) for case in cases]
     cases = [case | {"tokens": reply.tokens} for case, reply in zip(cases, replies, strict=True)]
     output = subprocess.check_output(
@@ -35,8 +35,38 @@ def largest_difference(policy, model, torch_python):
     return float(np.max(differences))
 
 
+def families(torch_python):
+    with tempfile.TemporaryDirectory() as scratch:
+        subprocess.check_call(
+            [torch_python, "-m", "tests.reference.with_transformers", "write", scratch]
+        )
+        for name in tiny.FAMILIES:
+            folder = Path(scratch, name)
+            run = jaxrl4llm.train(
+                "grpo",
+                model=folder,
+                data=[{"prompt": prompt} for prompt in tiny.PROMPTS],
+                reward=lambda completion: sum(map(str.islower, completion)),
+                **{"steps": 3, "max_new_tokens": 24, "lr": 0.01, "out": folder / "run"},
+            )
+            export = run.export(folder / "export")
+            for label, policy, model in (
+                ("", jaxrl4llm.load(folder), folder),
+                (" export", run, export),
+            ):
+                yield (
+                    name + label,
+                    largest_difference(policy, model, torch_python, tiny.PROMPTS),
+                    1e-3,
+                )
+            yield f"{name} logp_gap", max(step["logp_gap"] for step in run.metrics), 1e-4
+
+
 def main(torch_python):
-    figures = [("pretrained", largest_difference(jaxrl4llm.load(MODEL), MODEL, torch_python), 1e-3)]
+    figures = list(families(torch_python))
+    figures += [
+        ("pretrained", largest_difference(jaxrl4llm.load(MODEL), MODEL, torch_python), 1e-3)
+    ]
     for temperature in TEMPERATURES:
         with tempfile.TemporaryDirectory() as scratch:
             run = jaxrl4llm.train(

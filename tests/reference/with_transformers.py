@@ -2,6 +2,7 @@
 
 python -m tests.reference.with_transformers store    rewrites transformers.json
 python -m tests.reference.with_transformers score    reads cases as JSON, and prints results
+python -m tests.reference.with_transformers write DIR    saves a random model of each family
 """
 
 import json
@@ -22,7 +23,11 @@ def load(name):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     # PyTorch drops the gradient of the padding id's embedding, which here is also a real token.
     model.get_input_embeddings().padding_idx = None
-    return model, transformers.AutoTokenizer.from_pretrained(name)
+    # For some families AutoTokenizer builds their usual tokenizer, whatever the file says.
+    kind = (
+        transformers.AutoTokenizer if name == REAL_MODEL else transformers.PreTrainedTokenizerFast
+    )
+    return model, kind.from_pretrained(name)
 
 
 def score(model, tokenizer, prompt, tokens, temperature):
@@ -56,10 +61,25 @@ def store():
     stored = {"origin": f"transformers {transformers.__version__}, torch {torch.__version__}"}
     with tempfile.TemporaryDirectory() as scratch:
         for name, changes in tiny.VARIANTS.items():
-            stored[name] = stored_cases(tiny.write_model(Path(scratch) / name, **changes))
+            stored[name] = stored_cases(folder := tiny.write_model(Path(scratch) / name, **changes))
+            transformers.AutoConfig.from_pretrained(folder).save_pretrained(folder)
+            stored[name]["config"] = json.loads((folder / "config.json").read_text())
     stored[REAL_MODEL] = stored_cases(REAL_MODEL)
     lines = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in stored.items())
     Path(__file__).with_name("transformers.json").write_text(f"{{\n{lines}\n}}\n")
+
+
+def write(parent):
+    """Only the tokenizer's files are ours."""
+    torch.manual_seed(0)
+    for name in tiny.FAMILIES:
+        folder = tiny.write_model(Path(parent) / name, **tiny.VARIANTS[name])
+        config = transformers.AutoConfig.from_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for parameter in model.parameters():
+            parameter.data += 0.2 * torch.randn_like(parameter)
+        (folder / "model.safetensors").unlink()
+        model.save_pretrained(folder, max_shard_size="40KB")
 
 
 def score_input():
@@ -69,4 +89,4 @@ def score_input():
 
 
 if __name__ == "__main__":
-    {"store": store, "score": score_input}[sys.argv[1]]()
+    {"store": store, "score": score_input, "write": write}[sys.argv[1]](*sys.argv[2:])
