@@ -11,6 +11,7 @@ from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.checkpoint.folder import RunFolder
 from jaxrl4llm.config.build import build_run
 from jaxrl4llm.loop.compilation import enable_compilation_cache
+from jaxrl4llm.loop.origin import run_origin
 from jaxrl4llm.loop.overview import rehearse
 from jaxrl4llm.loop.plan import Plan, make_plan
 from jaxrl4llm.loop.policy import Policy
@@ -27,7 +28,8 @@ class TrainedRun(Policy):
     """
 
     def __init__(self, model: Model, params: Params, folder: RunFolder) -> None:
-        super().__init__(replace(model, folder=folder.model), params, folder)
+        origin = run_origin(folder, None, model.decoder.mesh, model.decoder.dtype.name)
+        super().__init__(replace(model, folder=folder.model), params, origin)
         self.path: Path = folder.path
         self.metrics = folder.metrics.read()
         self.evaluations = folder.evaluations.read()

@@ -30,7 +30,11 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", _initial, (self.features, x.shape[-1]))
-        y = checkpoint_name(project(x, kernel), COSTLY)
+        y = project(x, kernel)
+        if self.has_variable("params", "a"):  # An attached adapter.
+            low = checkpoint_name(project(x, self.get_variable("params", "a")), COSTLY)
+            y += project(low, self.get_variable("params", "b"))
+        y = checkpoint_name(y, COSTLY)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         return y

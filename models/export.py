@@ -1,8 +1,9 @@
-"""Writes a complete Hugging Face folder."""
+"""Writes a complete Hugging Face folder, or a PEFT adapter."""
 
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxrl4llm.base.files import read_json, write_json
 from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.models.hub import copy_description
 from jaxrl4llm.models.layout import pieces
+from jaxrl4llm.models.lora import Lora, merged
 from jaxrl4llm.models.model import Model
 from jaxrl4llm.models.weights import INDEX
 
@@ -40,24 +42,58 @@ def export(
             than the gaps between 16-bit numbers, which would round them away.
         shard_bytes: Weights beyond this size are split over several files.
     """
-    target, dtype = Path(folder).expanduser().resolve(), dtype or "float32"
-    if dtype not in _DTYPES:
+    dtype = _checked(dtype)
+    with _appearing(folder) as (partial, target):
+        copy_description(model.folder, partial)
+        _write_settings(model, partial, dtype)
+        _write_shards(_tensors(model, merged(params), dtype), partial, shard_bytes)
+    return target
+
+
+def export_adapter(
+    lora: Lora, adapters: Params, base: str, folder: str | Path, *, dtype: str | None = None
+) -> Path:
+    """What `peft.PeftModel.from_pretrained` reads. `base` names the model that it belongs to."""
+    kind = jnp.dtype(_checked(dtype))
+    tensors = {name: array.astype(kind) for name, array in lora.peft_tensors(adapters)}
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "target_modules": sorted({name.split(".")[-3] for name in tensors}),
+    }
+    with _appearing(folder) as (partial, target):
+        partial.mkdir(parents=True)
+        write_json(partial / "adapter_config.json", settings)
+        save_file(tensors, file := partial / "adapter_model.safetensors", {"format": "pt"})
+        shutil.copymode(partial / "adapter_config.json", file)
+    return target
+
+
+def _checked(dtype: str | None) -> str:
+    if (dtype := dtype or "float32") not in _DTYPES:
         raise unknown("dtype", dtype, _DTYPES)
+    return dtype
+
+
+@contextmanager
+def _appearing(folder: str | Path) -> Iterator[tuple[Path, Path]]:
+    """A place to write in, and the folder that it becomes once it is whole."""
+    target = Path(folder).expanduser().resolve()
     require(
         not target.exists() or (target.is_dir() and not any(target.iterdir())),
         f"{folder} already exists and is not empty; export to a new folder.",
     )
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
-        copy_description(model.folder, partial)
-        _write_settings(model, partial, dtype)
-        _write_shards(_tensors(model, params, dtype), partial, shard_bytes)
+        yield partial, target
         partial.replace(target)
     except OSError as error:
         raise UsageError(f"cannot write {folder}: {error}. Choose another place.") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return target
 
 
 def _write_settings(model: Model, folder: Path, dtype: str) -> None:

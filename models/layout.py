@@ -1,5 +1,6 @@
 """Which tensors of a Hugging Face checkpoint make up each of our parameters."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,7 +34,7 @@ class Piece:
     """A parameter, or one layer of a stacked one, as tensors interleaved in `blocks` blocks."""
 
     layer: int | None
-    shapes: dict[str, tuple[int, ...]]
+    shapes: Mapping[str, tuple[int, ...]]
     blocks: int = 1
 
     def join(self, tensors: list[np.ndarray]) -> np.ndarray:

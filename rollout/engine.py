@@ -13,6 +13,7 @@ from jaxrl4llm.base.sizes import round_up
 from jaxrl4llm.models import attention, head
 from jaxrl4llm.models.attention import KV
 from jaxrl4llm.models.decoder import Decoder, unstack
+from jaxrl4llm.models.lora import merged
 from jaxrl4llm.rollout.results import ResultTokens
 from jaxrl4llm.rollout.sampling import Settings, draw, goes_on, settings_for
 from jaxrl4llm.rollout.sizing import EngineSizes
@@ -152,7 +153,7 @@ class Engine:
         return state, results
 
     def _unstack(self, params: Params) -> Params:
-        return dict(jax.tree.map(jnp.copy, unstack(params, self.decoder.dtype)))
+        return dict(jax.tree.map(jnp.copy, unstack(merged(params), self.decoder.dtype)))
 
     def _empty_cache(self, rows: int, length: int) -> list[KV]:
         c = self.decoder.config

@@ -38,6 +38,15 @@ def param_shardings(tree: Any, mesh: Mesh, *, fsdp: bool = True) -> Any:
     return jax.tree.map_with_path(place, tree)
 
 
+def placed_shapes(shapes: Any, mesh: Mesh) -> Any:
+    """The same shapes, each with its sharding."""
+    return jax.tree.map(
+        lambda leaf, at: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=at),
+        shapes,
+        param_shardings(shapes, mesh),
+    )
+
+
 def fitted(mesh: Mesh, shape: Sequence[int], *axes: str | tuple[str, ...] | None) -> NamedSharding:
     """Splits the leading dimensions over `axes`, leaving whole any that does not divide."""
 

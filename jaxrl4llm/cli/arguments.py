@@ -121,6 +121,7 @@ def _export(parser: _Parser) -> None:
     parser.add("model", metavar="RUN", help=_MODEL_HELP)
     parser.add("folder", metavar="DIR", help="a new or empty folder")
     parser.add("--dtype", help="float32 (the default; keeps every bit), bfloat16 or float16")
+    parser.add("--adapter", action="store_true", help="of a LoRA run, only a PEFT adapter")
 
 
 _COMMANDS: dict[str, tuple[Callable[..., None], Callable[[_Parser], None]]] = {

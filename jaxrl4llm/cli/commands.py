@@ -99,9 +99,9 @@ def attention(model: str, as_json: bool = False, out: str | None = None, **optio
         heat.write_page(scores, Path(out))
 
 
-def export(model: str, folder: str, dtype: str | None = None) -> None:
-    """Write a complete Hugging Face folder."""
-    print(printable(str(jaxrl4llm.load(model).export(folder, dtype=dtype))))
+def export(model: str, folder: str, **options: Any) -> None:
+    """Write a complete Hugging Face folder, or a PEFT adapter."""
+    print(printable(str(jaxrl4llm.load(model).export(folder, **options))))
 
 
 def recipes() -> None:

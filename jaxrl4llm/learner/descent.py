@@ -14,9 +14,9 @@ from jaxrl4llm.base.protocols import Params, Poll, no_poll
 from jaxrl4llm.learner import steps
 from jaxrl4llm.learner.packing import Layout, pack
 from jaxrl4llm.learner.programs import Programs
-from jaxrl4llm.learner.steps import Objective, Weights
+from jaxrl4llm.learner.steps import Join, Objective, Weights
 from jaxrl4llm.learner.tally import Tally
-from jaxrl4llm.sharding.rules import param_shardings, replicated
+from jaxrl4llm.sharding.rules import param_shardings, placed_shapes, replicated
 
 
 class Descent:
@@ -33,21 +33,18 @@ class Descent:
         mesh: Mesh,
         optimizer: optax.GradientTransformation,
         max_norm: float | None,
+        join: Join = lambda frozen, params: params,
     ) -> None:
         def initial(params: Params) -> Weights:
             return Weights(jax.tree.map(jnp.copy, params), optimizer.init(params))
 
         shapes = jax.eval_shape(initial, params)
         placed, whole = param_shardings(shapes, mesh), replicated(mesh)
-        self.shapes: Weights = jax.tree.map(
-            lambda leaf, at: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=at),
-            shapes,
-            placed,
-        )
+        self.shapes: Weights = placed_shapes(shapes, mesh)
         self._init = jax.jit(initial, out_shardings=placed)
         self._zeros = jax.jit(partial(jax.tree.map, jnp.zeros_like), out_shardings=placed.params)
         accumulate = jax.jit(
-            partial(steps.accumulate, objective),
+            partial(steps.accumulate, objective, join),
             static_argnums=0,
             donate_argnums=2,
             out_shardings=(placed.params, whole),
@@ -72,14 +69,17 @@ class Descent:
         layout: Layout,
         tally: Tally,
         poll: Poll = no_poll,
+        frozen: Params | None = None,
     ) -> Weights:
         """One update from the `[B]` selection. It consumes `weights`, unless `poll` raises."""
-        run = self._accumulate.prepare(layout, batch, self.shapes.params, self.shapes.params)
+        run = self._accumulate.prepare(
+            layout, batch, self.shapes.params, self.shapes.params, frozen
+        )
         micros, loss = pack(batch, rows, layout), 0.0
         grads = self._zeros(weights.params)
         for done, micro in enumerate(micros):
             poll(done / len(micros))
-            grads, results = run(micro, weights.params, grads)
+            grads, results = run(micro, weights.params, grads, frozen)
             loss += _count(results, tally)
             tally.tokens += int(micro.batch.mask.sum())
         weights, norm = self._apply(weights, grads)
@@ -89,9 +89,9 @@ class Descent:
     def measure(
         self, params: Params, batch: Batch, layout: Layout, tally: Tally, poll: Poll
     ) -> None:
-        """Adds the batch's loss to `tally`, without a gradient."""
+        """Adds the batch's loss to `tally`, without a gradient. `params` are the whole model's."""
         layout = layout._replace(lengths=(layout.length,))
-        run = self._measure.prepare(layout, batch, self.shapes.params)
+        run = self._measure.prepare(layout, batch, params)
         micros, loss = pack(batch, batch.valid, layout), 0.0
         for done, micro in enumerate(micros):
             poll(done / len(micros))

@@ -21,25 +21,29 @@ from jaxrl4llm.learner.passes import PolicyPasses, PolicyProbe
 from jaxrl4llm.learner.settings import Updates, choose_layout
 from jaxrl4llm.learner.steps import Weights
 from jaxrl4llm.learner.tally import Metrics, Tally
+from jaxrl4llm.models.lora import Lora, merged
 from jaxrl4llm.models.model import Model
+from jaxrl4llm.sharding.rules import placed_shapes
 
 Seed = int | tuple[int, ...]
 
 
 class TrainState(NamedTuple):
-    """Everything that training changes.
+    """Everything that training changes, and the weights that adapters sit on.
 
     Attributes:
-        params: The policy's float32 master weights.
+        params: The policy's float32 master weights, or with LoRA its adapters.
         opt_state: Its optimiser's state.
         critics: The same two for each critic.
         memory: The state of each credit stage, on the host.
+        frozen: With LoRA, the policy's own weights.
     """
 
     params: Params
     opt_state: Any
     critics: tuple[Weights, ...]
     memory: list[Any]
+    frozen: Params | None = None
 
 
 class Learner:
@@ -72,13 +76,21 @@ class Learner:
         self.layout = partial(layout, whole_groups=algorithm.compares_rows)
         self._passes = PolicyPasses(decoder, layout)
         objective = partial(steps.policy_loss, decoder, algorithm)
+        rank = updates.lora_rank
+        self._lora = Lora(decoder, rank, updates.lora_alpha) if rank else None
         self._policy = Descent(
-            objective, decoder.shapes(), decoder.mesh, updates.optimizer, updates.max_grad_norm
+            objective,
+            (self._lora or decoder).shapes(),
+            decoder.mesh,
+            updates.optimizer,
+            updates.max_grad_norm,
+            self._join,
         )
         self._stages = [partial(_on_host, jax.jit(stage)) for stage in algorithm.credit]
         self._weights = jax.jit(algorithm.weights)
         team, memory = self._team.shapes if self._team else (), algorithm.initial_memory()
-        self.state_shapes = TrainState(*self._policy.shapes, team, jax.device_get(memory))
+        frozen = placed_shapes(decoder.shapes(), decoder.mesh) if rank else None
+        self.state_shapes = TrainState(*self._policy.shapes, team, jax.device_get(memory), frozen)
 
     def init(self, params: Params, *, critic: Params | None = None, seed: int = 0) -> TrainState:
         """A state with its own copy of `params`, which stay usable, as a reference for example.
@@ -86,10 +98,18 @@ class Learner:
         Args:
             params: The policy's weights.
             critic: The weights that critics start from; by default `params`.
-            seed: Draws the value heads.
+            seed: Draws the value heads and the adapters.
         """
-        team = self._team.init(critic or params, seed) if self._team else ()
-        return TrainState(*self._policy.init(params), team, self.state_shapes.memory)
+        params, memory = merged(params), self.state_shapes.memory
+        team = self._team.init(merged(critic or params), seed) if self._team else ()
+        if not self._lora:
+            return TrainState(*self._policy.init(params), team, memory)
+        adapters = self._lora.init(jax.random.key(np.uint32(seed)))
+        return TrainState(*self._policy.init(adapters), team, memory, params)
+
+    def policy(self, state: TrainState) -> Params:
+        """The weights to sample with: `state.params`, or with LoRA the model that they adapt."""
+        return self._join(state.frozen, state.params)
 
     def logp(self, params: Params, batch: Batch) -> np.ndarray:
         """`[B, T]` log-probabilities of the batch's tokens, and 0 outside its mask."""
@@ -109,7 +129,7 @@ class Learner:
         Args:
             state: Use the returned one afterwards.
             batch: From `collate`.
-            reference: The frozen weights behind `ref_logp`.
+            reference: The weights behind `ref_logp`. With LoRA, by default those without adapters.
             seed: Orders the minibatches, and draws the column `noise`.
             poll: Called until the first update is applied; if it raises, `state` is untouched.
 
@@ -126,12 +146,14 @@ class Learner:
         policy, tally = Weights(state.params, state.opt_state), Tally()
         for minibatch in self._minibatches(batch, seed):
             rows, layout = self._rows_that_matter(minibatch), self.layout(batch)
-            policy = self._policy.update(policy, self._weigh(minibatch), rows, layout, tally, poll)
+            policy = self._policy.update(
+                policy, self._weigh(minibatch), rows, layout, tally, poll, state.frozen
+            )
             poll = no_poll
         critics, learned = self._teach_critics(state.critics, batch, seed)
         metrics |= tally.means("loss", "grad_norm", "entropy", "logp_gap") | learned
         counts = {"updates": tally.updates, "skipped_updates": tally.skipped}
-        return TrainState(*policy, critics, memory), metrics | counts | {
+        return TrainState(*policy, critics, memory, state.frozen), metrics | counts | {
             "trained_tokens": tally.tokens
         }
 
@@ -159,8 +181,13 @@ class Learner:
     ) -> Metrics:
         """The batch's loss and what its terms log, with no update."""
         batch, tally = self._credit(state, batch, reference, 0, poll)[0], Tally()
-        self._policy.measure(state.params, self._weigh(batch), self.layout(batch), tally, poll)
+        self._policy.measure(
+            self.policy(state), self._weigh(batch), self.layout(batch), tally, poll
+        )
         return tally.means()
+
+    def _join(self, frozen: Params | None, params: Params) -> Params:
+        return self._lora.attach(frozen or {}, params) if self._lora else params
 
     def _credit(
         self,
@@ -172,11 +199,12 @@ class Learner:
         with_old_logp: bool = False,
     ) -> tuple[Batch, list[Any], Metrics]:
         probe, needed, columns = (
-            PolicyProbe(self._passes, state.params, poll),
+            PolicyProbe(self._passes, self.policy(state), poll),
             self.needs.columns,
             {},
         )
         if self.needs.reference:
+            reference = reference or state.frozen
             require(reference, "the algorithm reads ref_logp; pass update(..., reference=params).")
             columns["ref_logp"] = self._passes.logp(reference or {}, batch, poll)
         if with_old_logp or "old_logp" in needed:

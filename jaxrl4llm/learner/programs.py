@@ -41,7 +41,12 @@ class Programs:
     def prepare(self, layout: Layout, batch: Batch, *trees: Any) -> Ladder:
         """For micro-batches that are packed from `batch`, even if this time there are none."""
         columns, structure = jax.tree.flatten(batch)
-        key = (layout, structure, *((column.shape[1:], column.dtype) for column in columns))
+        key = (
+            layout,
+            structure,
+            jax.tree.structure(trees),
+            *((column.shape[1:], column.dtype) for column in columns),
+        )
         if key not in self._ladders:
             with ThreadPoolExecutor() as compilers:  # Compiling launches nothing on a device.
                 jobs = {

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 
 from jaxrl4llm.base.batch import Batch
-from jaxrl4llm.base.errors import UsageError, require, require_at_least
+from jaxrl4llm.base.errors import UsageError, require, require_at_least, require_positive
 from jaxrl4llm.base.sizes import ceil_div, round_up
 from jaxrl4llm.learner.packing import Layout
 from jaxrl4llm.models.decoder import Decoder, parameter_count
@@ -29,6 +29,8 @@ class Updates:
         minibatches: Updates in each pass. Each takes whole groups.
         row_length: Tokens that a device works on at once. It changes only speed and memory.
         remat: Whether to recompute layers in the backward pass. By default, when memory needs it.
+        lora_rank: Trains adapters of this rank, and leaves the policy's own weights alone.
+        lora_alpha: Over the rank, it scales what an adapter adds.
     """
 
     optimizer: optax.GradientTransformation
@@ -37,9 +39,12 @@ class Updates:
     minibatches: int = 1
     row_length: int | None = None
     remat: bool | None = None
+    lora_rank: int | None = None
+    lora_alpha: float = 32.0
 
     def __post_init__(self) -> None:
-        require_at_least(1, self, "epochs", "minibatches", "row_length")
+        require_at_least(1, self, "epochs", "minibatches", "row_length", "lora_rank")
+        require_positive("Updates", lora_alpha=self.lora_alpha)
         require(
             self.max_grad_norm is None or self.max_grad_norm > 0,
             f"Updates.max_grad_norm is {self.max_grad_norm}; set it above 0, or to None.",
@@ -86,7 +91,9 @@ def choose_layout(
         replies=min(replies, max(length // 16, unsplit)),
         block=block,
         logit_chunk=1024 if cpu else 8192 * decoder.mesh.shape["tensor"],
-        remat=_needs_remat(decoder, length, beside) if updates.remat is None else updates.remat,
+        remat=_needs_remat(decoder, updates, length, beside)
+        if updates.remat is None
+        else updates.remat,
         whole_groups=whole_groups,
     )
 
@@ -98,11 +105,12 @@ def saved_bytes(decoder: Decoder, length: int, remat: bool) -> int:
     return int(length * (c.layers * between + (1 if remat else c.layers) * inside))
 
 
-def _needs_remat(decoder: Decoder, length: int, beside: int) -> bool:
+def _needs_remat(decoder: Decoder, updates: Updates, length: int, beside: int) -> bool:
     mesh, saved = decoder.mesh, saved_bytes(decoder, length, remat=False)
     weights = 4 * parameter_count(decoder.shapes())
     # Weights, two moments, two gradients and the sampler's copy; of the others, the first three.
-    state = (6 * weights + 3 * 4 * beside) / (mesh.shape["fsdp"] * mesh.shape["tensor"])
+    copies = 2 if updates.lora_rank else 6
+    state = (copies * weights + 3 * 4 * beside) / (mesh.shape["fsdp"] * mesh.shape["tensor"])
     # Without remat, a sharded layer's gathered weights are kept for the backward pass too.
     gathered = weights / mesh.shape["tensor"] * (mesh.shape["fsdp"] > 1)
     return bool(saved + state + gathered > 0.6 * device_memory(mesh))

@@ -19,6 +19,8 @@ from jaxrl4llm.models.decoder import Decoder
 # For each thing that is logged, its total and how many values are in that.
 Sums = dict[str, tuple[jax.Array, jax.Array]]
 Objective = Callable[[Layout, Params, MicroBatch], tuple[jax.Array, Sums]]
+# Makes a model of the weights that are frozen and those that are trained.
+Join = Callable[[Params, Params], Params]
 
 
 class Weights(NamedTuple):
@@ -54,10 +56,20 @@ def critic_loss(
 
 
 def accumulate(
-    objective: Objective, layout: Layout, params: Params, grads: Params, micro: MicroBatch
+    objective: Objective,
+    join: Join,
+    layout: Layout,
+    params: Params,
+    grads: Params,
+    frozen: Params,
+    micro: MicroBatch,
 ) -> tuple[Params, tuple[jax.Array, Sums]]:
     """Adds to `grads`, and returns what the objective does."""
-    results, added = jax.value_and_grad(objective, 1, has_aux=True)(layout, params, micro)
+
+    def loss(params: Params) -> tuple[jax.Array, Sums]:
+        return objective(layout, join(frozen, params), micro)
+
+    results, added = jax.value_and_grad(loss, has_aux=True)(params)
     return jax.tree.map(jnp.add, grads, added), results
 
 

@@ -39,7 +39,7 @@ def execute(plan: Plan) -> Params:
                 if isinstance(reason, RunFailed):
                     raise
     stop.exit()
-    return trainer.state.params
+    return trainer.params()
 
 
 def _train(

@@ -51,6 +51,7 @@ def new_manifest(
 ) -> dict[str, Any]:
     decoder = origin.model.decoder
     device = decoder.mesh.devices.flat[0]
+    lora = {"rank": run.updates.lora_rank, "alpha": run.updates.lora_alpha, "base": run.model}
     return {
         "versions": {
             "jaxrl4llm": __version__,
@@ -65,6 +66,7 @@ def new_manifest(
             "dtype": decoder.dtype.name,
         },
         "model_revision": origin.revision,
+        "lora": lora if run.updates.lora_rank else None,
         "data": _identity({domain.name: domain.data for domain in domains}),
         "eval_data": _identity({d.name: d.held_out for d in domains if d.held_out}),
         "set_aside": any(domain.set_aside for domain in domains),

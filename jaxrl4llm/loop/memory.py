@@ -30,10 +30,10 @@ def learner_memory(decoder: Decoder, learner: Learner, shape: BatchShape) -> dic
     state, layout = learner.state_shapes, learner.layout(collate([], shape))
     weights, mesh = _bytes(state.params), decoder.mesh
     return {
-        "weights": weights,
+        "weights": weights + _bytes(state.frozen),
         "optimiser": _bytes(state.opt_state),
         "critics": _bytes(state.critics),
-        "reference": weights * learner.needs.reference,
+        "reference": weights * (learner.needs.reference and not state.frozen),
         # The sum so far, and one micro-batch's.
         "gradients": 2 * weights,
         "activations": saved_bytes(decoder, layout.length, layout.remat),

@@ -12,7 +12,6 @@ from jaxrl4llm.base.errors import RunFailed, require
 from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.base.records import Chat, Completion, Prompt, Request, Sampling
 from jaxrl4llm.base.sizes import round_up
-from jaxrl4llm.checkpoint.folder import RunFolder
 from jaxrl4llm.data.domains import ByDomain, load_domains
 from jaxrl4llm.data.examples import load_examples
 from jaxrl4llm.data.reading import PROMPT_COLUMNS, Reading
@@ -23,11 +22,11 @@ from jaxrl4llm.data.template import placeholders
 from jaxrl4llm.loop.compilation import enable_compilation_cache
 from jaxrl4llm.loop.evaluation import check_slices, evaluation_metrics
 from jaxrl4llm.loop.health import reward_warning
-from jaxrl4llm.loop.origin import find_origin
+from jaxrl4llm.loop.origin import Origin, find_origin
 from jaxrl4llm.loop.progress import Display
 from jaxrl4llm.loop.scoring import RunScorer
 from jaxrl4llm.loop.statistics import commonest_error
-from jaxrl4llm.models.export import export
+from jaxrl4llm.models.export import export, export_adapter
 from jaxrl4llm.models.model import Model
 from jaxrl4llm.plugins.palette import Palette, steering
 from jaxrl4llm.rewards.spec import Reward
@@ -46,8 +45,9 @@ class Policy:
     drawn to resemble the rows of some data, or from the whole palette if it is `"prior"`.
     """
 
-    def __init__(self, model: Model, params: Params, run: RunFolder | None = None) -> None:
-        self.model, self.params, self._run = model, params, run
+    def __init__(self, model: Model, params: Params, origin: Origin | None = None) -> None:
+        self.model, self.params, self._origin = model, params, origin
+        self._run = run = origin.run if origin else None
         self._prompting = run.read_manifest()["prompting"] if run else {}
         self._samplers: dict[tuple[int, int, int], Sampler] = {}
 
@@ -119,9 +119,28 @@ class Policy:
             display.say(warning)
         return evaluation_metrics(groups, by)
 
-    def export(self, folder: str | os.PathLike[str], *, dtype: str | None = None) -> Path:
-        """Writes a complete Hugging Face folder; in float32, which keeps every bit, by default."""
-        return export(self.model, self.params, Path(folder), dtype=dtype)
+    def export(
+        self, folder: str | os.PathLike[str], *, dtype: str | None = None, adapter: bool = False
+    ) -> Path:
+        """Writes a complete Hugging Face folder; in float32, which keeps every bit, by default.
+
+        With `adapter`, a LoRA run writes only its adapters, as PEFT does.
+        """
+        if not adapter:
+            return export(self.model, self.params, Path(folder), dtype=dtype)
+        origin, run = self._origin, self._run
+        require(
+            origin and origin.lora,
+            "only a run that was trained with --lora-rank has adapters; leave out --adapter.",
+        )
+        assert origin and origin.lora and run
+        require(
+            all(line["name"] == "critic" for line in run.warm_up.read()),
+            "a warm-up changed the weights under this run's adapters, so they fit no published "
+            "model; leave out --adapter.",
+        )
+        base = run.read_manifest()["lora"]["base"]
+        return export_adapter(origin.lora, origin.read_adapters(), base, Path(folder), dtype=dtype)
 
     def _sampling(self, given: Mapping[str, Any]) -> Sampling:
         return Sampling(**{"stop_strings": self._prompting.get("stop_strings", ()), **given})
@@ -169,4 +188,4 @@ def load(
     chat = origin.run.read_manifest()["prompting"]["chat"] if origin.run else {}
     given = {"system": system, "arguments": chat_args, "plain": plain}
     chat |= {name: value for name, value in given.items() if value is not None}
-    return Policy(origin.model.with_chat(Chat(**chat)), origin.read_params(), origin.run)
+    return Policy(origin.model.with_chat(Chat(**chat)), origin.read_params(), origin)

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 from jaxrl4llm.base.files import write_text
-from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.checkpoint.store import read_tree
 from jaxrl4llm.learner.learner import TrainState
 from jaxrl4llm.loop.plan import Plan
@@ -41,9 +40,10 @@ def state_items(state: TrainState) -> dict[str, Any]:
     return {"params": state.params} | {name: found for name, found in leaves.items() if found}
 
 
-def read_state(checkpoint: Path, params: Params, shapes: TrainState) -> TrainState:
+def read_state(checkpoint: Path, shapes: TrainState) -> TrainState:
     def read(name: str, field: str) -> Any:
         leaves, structure = jax.tree.flatten(getattr(shapes, field))
         return jax.tree.unflatten(structure, read_tree(checkpoint / name, leaves) if leaves else [])
 
+    params = read_tree(checkpoint / "params", shapes.params)
     return TrainState(params, **{field: read(name, field) for name, field in _ITEMS.items()})

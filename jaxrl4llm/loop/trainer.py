@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
+
 from jaxrl4llm.base.collation import collate
 from jaxrl4llm.base.protocols import Arrays, Params, Poll
 from jaxrl4llm.base.records import Group, Request
@@ -13,7 +15,9 @@ from jaxrl4llm.loop import storage
 from jaxrl4llm.loop.evaluation import evaluation_metrics
 from jaxrl4llm.loop.plan import Plan
 from jaxrl4llm.loop.statistics import rollout_metrics
+from jaxrl4llm.models.lora import merged
 from jaxrl4llm.plugins.prompter import Setting, WarmUp
+from jaxrl4llm.sharding.rules import param_shardings
 
 Outcome = tuple[dict[str, Any], list[Group]]
 
@@ -55,9 +59,9 @@ class Trainer:
                 learner = Learner(model, algorithm, run.updates)
                 self.state = learner.init(params)
                 yield from self._warm_up(phase, learner.update, poll)
-                params = self.state.params
+                params = self.params()
                 del self.state
-        if self._learner.needs.reference:
+        if self._learner.needs.reference or run.updates.lora_rank:
             # The run keeps its own copy, because the model that it began with may change or vanish.
             write_tree(plan.folder.reference, params)
             self._reference = params
@@ -67,7 +71,7 @@ class Trainer:
         steps = run.algorithm.critics.warm_up if run.algorithm.critics else 0
         phase = WarmUp("critic", steps, self._source.spare, plan.supply.shape)
         yield from self._warm_up(phase, self._learner.update_critics, poll)
-        self._source.publish(self.state.params, 0)
+        self._publish()
 
     def advance(self, sampling: Poll, updating: Poll) -> Outcome:
         """One step. If a poll raises, nothing that `save` writes has changed."""
@@ -87,7 +91,7 @@ class Trainer:
             raise
         drawn = rollout_metrics(groups, version=self.step)
         self.step += 1
-        self._source.publish(self.state.params, self.step)
+        self._publish()
         seconds = {"seconds": time.perf_counter() - began, "rollout_seconds": sampled - began}
         return {"step": self.step, **seconds, **drawn, **learned}, groups
 
@@ -106,6 +110,15 @@ class Trainer:
             progress = {"source": self._source.state()}
             self.checkpoints.save(self.step, storage.state_items(self.state), progress)
 
+    def params(self) -> Params:
+        """The policy's weights, with any adapters merged."""
+        params = merged(self._learner.policy(self.state))
+        placed = param_shardings(params, self._plan.origin.model.decoder.mesh)
+        return dict(jax.device_put(params, placed))
+
+    def _publish(self) -> None:
+        self._source.publish(self._learner.policy(self.state), self.step)
+
     def _edit(self, request: Request, step: int) -> Request:
         run = self._plan.run
         for prompter in run.prompters:
@@ -116,7 +129,7 @@ class Trainer:
 
     def _warm_up(self, phase: WarmUp, update: Callable[..., Any], poll: Poll) -> Iterator[Outcome]:
         # Only once: a policy that imitates its own newest samples drifts, with nothing to hold it.
-        self._source.publish(self.state.params, 0)
+        self._publish()
         for step in range(phase.steps):
             groups, seed = phase.groups(step, poll), (self._plan.run.seed, step)
             self.state, metrics = update(
@@ -131,9 +144,10 @@ class Trainer:
     def _resume(self) -> None:
         plan, shapes = self._plan, self._learner.state_shapes
         saved = plan.folder.checkpoints / str(self.step)
-        self.state = storage.read_state(saved, plan.origin.read_params(), shapes)
+        if self._learner.needs.reference or shapes.frozen:
+            self._reference = read_tree(plan.folder.reference, shapes.frozen or shapes.params)
+        frozen = self._reference if shapes.frozen else None
+        self.state = storage.read_state(saved, shapes)._replace(frozen=frozen)
         self._source.restore(read_progress(saved)["source"])
-        self._source.publish(self.state.params, self.step)
+        self._publish()
         self._fitted = {p.name: plan.folder.read_fitted(p.name) for p in plan.run.prompters}
-        if self._learner.needs.reference:
-            self._reference = read_tree(plan.folder.reference, shapes.params)

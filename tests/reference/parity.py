@@ -19,20 +19,30 @@ TEMPERATURES = (0.6, 1.0, 1.3)
 PROMPTS = [*tiny.PROMPTS, "Explain why the sky is blue. " * 20]
 
 
-def largest_difference(policy, model, torch_python, prompts=PROMPTS):
+def largest_difference(policy, model, torch_python, prompts=PROMPTS, adapter=None):
     """Between what `policy` samples and what transformers computes from the folder `model`."""
     cases = [{"prompt": p, "temperature": t} for p in prompts for t in TEMPERATURES]
     replies = [policy.complete(**case, max_new_tokens=48) for case in cases]
     cases = [case | {"tokens": reply.tokens} for case, reply in zip(cases, replies, strict=True)]
     output = subprocess.check_output(
         [torch_python, "-m", "tests.reference.with_transformers", "score"],
-        input=json.dumps({"model": str(model), "cases": cases}).encode(),
+        input=json.dumps({"model": str(model), "cases": cases, "adapter": adapter}).encode(),
     )
     differences = []
     for reply, theirs in zip(replies, json.loads(output), strict=True):
         assert list(reply.request.prompt) == theirs["prompt_tokens"]
         differences.append(np.abs(np.subtract(reply.logp, theirs["logp"])).max())
     return float(np.max(differences))
+
+
+def train_briefly(folder, name, **flags):
+    return jaxrl4llm.train(
+        "grpo",
+        model=folder,
+        data=[{"prompt": prompt} for prompt in tiny.PROMPTS],
+        reward=lambda completion: sum(map(str.islower, completion)),
+        **{"steps": 3, "max_new_tokens": 24, "lr": 0.01, "out": folder / name, **flags},
+    )
 
 
 def families(torch_python):
@@ -42,24 +52,17 @@ def families(torch_python):
         )
         for name in tiny.FAMILIES:
             folder = Path(scratch, name)
-            run = jaxrl4llm.train(
-                "grpo",
-                model=folder,
-                data=[{"prompt": prompt} for prompt in tiny.PROMPTS],
-                reward=lambda completion: sum(map(str.islower, completion)),
-                **{"steps": 3, "max_new_tokens": 24, "lr": 0.01, "out": folder / "run"},
-            )
-            export = run.export(folder / "export")
-            for label, policy, model in (
-                ("", jaxrl4llm.load(folder), folder),
-                (" export", run, export),
-            ):
-                yield (
-                    name + label,
-                    largest_difference(policy, model, torch_python, tiny.PROMPTS),
-                    1e-3,
-                )
-            yield f"{name} logp_gap", max(step["logp_gap"] for step in run.metrics), 1e-4
+            run, adapted = train_briefly(folder, "run"), train_briefly(folder, "lora", lora_rank=4)
+            cases = {
+                "": (jaxrl4llm.load(folder), folder, None),
+                " export": (run, run.export(folder / "export"), None),
+                " in PEFT": (adapted, folder, str(adapted.export(folder / "peft", adapter=True))),
+            }
+            for label, (policy, model, adapter) in cases.items():
+                found = largest_difference(policy, model, torch_python, tiny.PROMPTS, adapter)
+                yield name + label, found, 1e-3
+            gaps = [step["logp_gap"] for step in run.metrics + adapted.metrics]
+            yield f"{name} logp_gap", max(gaps), 1e-4
 
 
 def main(torch_python):

@@ -85,6 +85,10 @@ def write(parent):
 def score_input():
     request = json.load(sys.stdin)
     model, tokenizer = load(request["model"])
+    if request["adapter"]:
+        import peft
+
+        model = peft.PeftModel.from_pretrained(model, request["adapter"])
     print(json.dumps([score(model, tokenizer, **case)[0] for case in request["cases"]]))
 
 

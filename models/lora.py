@@ -1,0 +1,92 @@
+"""Low-rank adapters (arXiv:2106.09685) on every matrix of the layers.
+
+An adapter has `a` `[layers, parts * rank, in]` and `b` `[layers, out, rank]`. A fused matrix has a
+part for each tensor of a checkpoint, so that it means what PEFT's separate adapters mean.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl4llm.base.protocols import Params
+from jaxrl4llm.models.decoder import Decoder
+from jaxrl4llm.models.layout import Piece, pieces
+from jaxrl4llm.models.products import contract
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Each matrix `W` acts as `W + alpha / rank * b a`."""
+
+    decoder: Decoder
+    rank: int
+    alpha: float
+
+    def init(self, key: jax.Array) -> Params:
+        """As PEFT starts them: `b` is 0, so the model is unchanged."""
+        adapters = {}
+        for number, (name, (layers, out, width)) in enumerate(self._kernels().items()):
+            shape = (layers, len(self._pieces(name)[0].shapes) * self.rank, width)
+            a = jax.random.uniform(jax.random.fold_in(key, number), shape, jnp.float32, -1, 1)
+            b = jnp.zeros((layers, out, self.rank), jnp.float32)
+            adapters[name] = {"a": a * width**-0.5, "b": b}
+        return adapters
+
+    def shapes(self) -> Params:
+        return dict(jax.eval_shape(self.init, jax.random.key(0)))
+
+    def attach(self, base: Params, adapters: Params) -> Params:
+        """Parameters that the decoder runs. They share the arrays of `base`."""
+        factors = self._factors(adapters)
+        layers = {name: own | factors.get(name, {}) for name, own in base["layers"].items()}
+        return base | {"layers": layers}
+
+    def peft_tensors(self, adapters: Params) -> Iterator[tuple[str, np.ndarray]]:
+        for name, adapter in jax.device_get(adapters).items():
+            for piece, a, b in zip(self._pieces(name), adapter["a"], adapter["b"], strict=True):
+                by_rank = {tensor: (shape[0], self.rank) for tensor, shape in piece.shapes.items()}
+                outputs = Piece(piece.layer, by_rank, piece.blocks).split(b)
+                for (tensor, own_b), own_a in zip(
+                    outputs.items(), np.split(a, len(outputs)), strict=True
+                ):
+                    module = f"base_model.model.{tensor.removesuffix('.weight')}"
+                    yield f"{module}.lora_A.weight", np.ascontiguousarray(own_a)
+                    yield f"{module}.lora_B.weight", own_b
+
+    @partial(jax.jit, static_argnums=0)
+    def _factors(self, adapters: Params) -> Params:
+        """With `b` scaled, and widened so that each row reads only its own part of `a`."""
+        factors = {}
+        for name, adapter in adapters.items():
+            piece = self._pieces(name)[0]
+            parts = [np.full(shape[:1], n) for n, shape in enumerate(piece.shapes.values())]
+            own = piece.join(parts)[:, None] == np.repeat(np.arange(len(parts)), self.rank)
+            wide = jnp.where(own, jnp.tile(adapter["b"], len(parts)), 0)
+            factors[name] = {"a": adapter["a"], "b": wide * (self.alpha / self.rank)}
+        return factors
+
+    def _kernels(self) -> dict[str, tuple[int, ...]]:
+        layers = self.decoder.shapes()["layers"]
+        return {name: own["kernel"].shape for name, own in layers.items() if "kernel" in own}
+
+    def _pieces(self, name: str) -> list[Piece]:
+        return pieces(("layers", name, "kernel"), self._kernels()[name], self.decoder.config)
+
+
+def merged(params: Params) -> Params:
+    """The same model without attached adapters, which are added into their matrices."""
+    layers = dict(params["layers"])
+    for name, own in params["layers"].items():
+        if "a" in own:
+            rest = {key: value for key, value in own.items() if key not in ("a", "b")}
+            layers[name] = rest | {"kernel": _sum(own["kernel"], own["b"], own["a"])}
+    return params | {"layers": layers}
+
+
+@jax.jit
+def _sum(kernel: jax.Array, b: jax.Array, a: jax.Array) -> jax.Array:
+    return kernel + contract("lor,lri->loi", b, a)
