@@ -11,11 +11,13 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.models.decoder import Decoder
 from jaxrl4llm.models.layout import Piece, pieces
 from jaxrl4llm.models.products import contract
+from jaxrl4llm.sharding.rules import param_shardings
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,12 @@ def merged(params: Params) -> Params:
             rest = {key: value for key, value in own.items() if key not in ("a", "b")}
             layers[name] = rest | {"kernel": _sum(own["kernel"], own["b"], own["a"])}
     return params | {"layers": layers}
+
+
+def merged_on(mesh: Mesh, params: Params) -> Params:
+    """Merged, and placed as weights that were loaded would be."""
+    plain = merged(params)
+    return dict(jax.device_put(plain, param_shardings(plain, mesh)))
 
 
 @jax.jit

@@ -2,13 +2,13 @@
 
 import logging
 import math
-import os
 
 import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from jaxrl4llm.base.errors import UsageError, require, unknown
+from jaxrl4llm.base.sizes import host_memory
 
 AXES = ("data", "fsdp", "tensor")
 _log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def device_memory(mesh: Mesh) -> int:
     """Bytes per device: the total, not what is free, so that sizes chosen from it repeat."""
     if limit := (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"):
         return int(limit)
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // mesh.size
+    return host_memory() // mesh.size
 
 
 def _parse(spec: str) -> dict[str, int]:

@@ -1,6 +1,9 @@
-"""Finds a column by the name that a user gives it."""
+"""Finds a column by the name that a user gives it, and reads its cells."""
 
+import ast
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 ABSENT: Any = object()
@@ -29,3 +32,11 @@ def as_text(value: Any) -> str:
     if isinstance(value, Mapping) and "content" in value:
         return str(value["content"])
     return "\n".join(map(as_text, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def as_value(text: str) -> Any:
+    """What the text spells in JSON or as Python prints it, and otherwise the text itself."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return parse(text.strip())  # type: ignore[operator]
+    return text

@@ -1,13 +1,11 @@
 """How a flag's text becomes its value."""
 
 import argparse
-import ast
-import json
 import os
 import re
-from contextlib import suppress
 from typing import Any
 
+from jaxrl4llm.base.columns import as_value
 from jaxrl4llm.config.flags import FLAGS
 
 _BY_DOMAIN = ("data", "eval_data", "reward")
@@ -42,18 +40,12 @@ class _Pairs(argparse.Action):
     """`a=1,b=2`, or a JSON object. `const` keeps every value as text."""
 
     def __call__(self, parser: Any, namespace: Any, text: Any, option: str | None = None) -> None:
-        found = _value(text)
+        found = as_value(text)
         if not isinstance(found, dict):
             pairs = [pair.partition("=") for pair in re.split(r",(?=[^,=]+=)", text)]
             if not all(name.strip() and value for name, _, value in pairs):
                 raise argparse.ArgumentError(self, f"cannot read {text!r}; write NAME=VALUE,...")
-            found = {k.strip(): v.strip() if self.const else _value(v) for k, _, v in pairs}
+            found = {
+                k.strip(): v.strip() if self.const else as_value(v.strip()) for k, _, v in pairs
+            }
         setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | found)
-
-
-def _value(text: str) -> Any:
-    """As JSON or as Python spells it, so that both `false` and `False` work."""
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError):
-            return parse(text.strip())  # type: ignore[operator]
-    return text.strip()

@@ -9,7 +9,7 @@ from jaxrl4llm.base.columns import is_gap
 from jaxrl4llm.base.errors import UsageError, require, unknown
 from jaxrl4llm.data.examples import Examples, load_examples
 from jaxrl4llm.data.reading import Reading
-from jaxrl4llm.data.sources import Data, held_out_twin, usual_reward
+from jaxrl4llm.data.sources import Data, held_out_twin, is_task, usual_reward
 
 Value = TypeVar("Value")
 ByDomain: TypeAlias = Mapping[str, Value] | Value
@@ -46,11 +46,7 @@ def load_domains(
     domains = []
     for name, (source, examples) in sorted(found.items()):
         # A task brings its own reward, but a guess for someone's file could train on nothing.
-        if (
-            isinstance(reward, Mapping)
-            and name not in reward
-            and not str(source).startswith("task:")
-        ):
+        if isinstance(reward, Mapping) and name not in reward and not is_task(source):
             raise UsageError(
                 f"{examples.places[0]} is in the domain {name!r}, which has no reward; add "
                 f"--reward {name}=math, or remove its rows."

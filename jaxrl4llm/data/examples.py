@@ -85,7 +85,7 @@ def load_examples(
     return Examples(name, unit, store, np.frombuffer(facts, [(fact, "i8") for fact in _FACTS]))
 
 
-def as_json(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     """For what JSON has no form of. An object without a stable text stands for its type."""
     if hasattr(value, "tolist"):
         return value.tolist()
@@ -94,7 +94,7 @@ def as_json(value: Any) -> Any:
     return type(value).__name__ if " at 0x" in repr(value) else str(value)
 
 
-_ENCODER = json.JSONEncoder(sort_keys=True, ensure_ascii=False, default=as_json)
+_ENCODER = json.JSONEncoder(sort_keys=True, ensure_ascii=False, default=_as_json)
 
 
 def _measure(row: dict[str, Any]) -> tuple[int, int, int, int, int]:

@@ -139,7 +139,7 @@ def _templated(row: dict[str, Any], prompt: Any, template: str) -> Any:
 
 
 def _checked(prompt: Any) -> Any:
-    if type(prompt) is str and prompt.isascii() and prompt.strip():  # Most, at a tenth of the cost.
+    if type(prompt) is str and prompt.isascii() and prompt.strip():  # The usual case, kept cheap.
         return prompt
     if isinstance(prompt, str):
         _check_unicode(prompt, "has a prompt that is")
@@ -167,10 +167,6 @@ def _is_message(message: Any) -> bool:
 
 
 def _listed(value: Any) -> Any:
-    return (
-        value.tolist()
-        if hasattr(value, "tolist")
-        else list(value)
-        if isinstance(value, tuple)
-        else value
-    )
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple) else value

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from jaxrl4llm.base.errors import UsageError, unknown
 from jaxrl4llm.base.protocols import Rows
@@ -35,8 +35,12 @@ def held_out_twin(data: Data) -> str | None:
     return None
 
 
+def is_task(data: Data) -> TypeGuard[str]:
+    return isinstance(data, str) and data.startswith("task:")
+
+
 def usual_reward(data: Data) -> str:
-    return task_reward(data) if isinstance(data, str) and data.startswith("task:") else "math"
+    return task_reward(data) if is_task(data) else "math"
 
 
 def _numbered(rows: Any) -> Iterator[tuple[int, Any]]:

@@ -40,7 +40,7 @@ def tokenize(
 def to_check(
     examples: Examples, size: str, room: int, frame: Callable[[dict[str, Any]], int]
 ) -> list[int]:
-    """The positions to tokenise now, so that none of the others can be refused later.
+    """The positions to tokenise now, so that none of the others can turn out too long.
 
     A token is at least a byte, so a row whose bytes fit needs no tokenising to be safe.
 

@@ -3,16 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import jax
 from jax.sharding import Mesh
 
 from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.checkpoint.folder import RunFolder
 from jaxrl4llm.models.hub import locate
-from jaxrl4llm.models.lora import Lora, merged
+from jaxrl4llm.models.lora import Lora, merged_on
 from jaxrl4llm.models.model import Model, describe_model
 from jaxrl4llm.models.weights import read_weights
-from jaxrl4llm.sharding.rules import param_shardings, placed_shapes
+from jaxrl4llm.sharding.rules import placed_shapes
 
 
 @dataclass(frozen=True)
@@ -40,12 +39,7 @@ class Origin:
         if self.lora is None:
             return self._read(self.checkpoint, decoder.shapes())
         base = self._read(self.run.reference, decoder.shapes())
-        return dict(
-            jax.device_put(
-                merged(self.lora.attach(base, self.read_adapters())),
-                param_shardings(base, decoder.mesh),
-            )
-        )
+        return merged_on(decoder.mesh, self.lora.attach(base, self.read_adapters()))
 
     def read_adapters(self) -> Params:
         assert self.lora and self.checkpoint

@@ -120,10 +120,8 @@ def _find_critic(
 
 def _load_domains(run: Run, may_set_aside: bool) -> list[Domain]:
     assert run.data is not None
-    domains, evaluation = (
-        load_domains(run.data, run.reading, run.reward, run.weights),
-        run.evaluation,
-    )
+    domains = load_domains(run.data, run.reading, run.reward, run.weights)
+    evaluation = run.evaluation
     if evaluation.every or may_set_aside:
         domains = with_held_out(
             domains, evaluation.data, run.reading, evaluation.examples, may_set_aside

@@ -4,8 +4,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
-
 from jaxrl4llm.base.collation import collate
 from jaxrl4llm.base.protocols import Arrays, Params, Poll
 from jaxrl4llm.base.records import Group, Request
@@ -15,9 +13,8 @@ from jaxrl4llm.loop import storage
 from jaxrl4llm.loop.evaluation import evaluation_metrics
 from jaxrl4llm.loop.plan import Plan
 from jaxrl4llm.loop.statistics import rollout_metrics
-from jaxrl4llm.models.lora import merged
+from jaxrl4llm.models.lora import merged_on
 from jaxrl4llm.plugins.prompter import Setting, WarmUp
-from jaxrl4llm.sharding.rules import param_shardings
 
 Outcome = tuple[dict[str, Any], list[Group]]
 
@@ -112,9 +109,7 @@ class Trainer:
 
     def params(self) -> Params:
         """The policy's weights, with any adapters merged."""
-        params = merged(self._learner.policy(self.state))
-        placed = param_shardings(params, self._plan.origin.model.decoder.mesh)
-        return dict(jax.device_put(params, placed))
+        return merged_on(self._plan.origin.model.decoder.mesh, self._learner.policy(self.state))
 
     def _publish(self) -> None:
         self._source.publish(self._learner.policy(self.state), self.step)

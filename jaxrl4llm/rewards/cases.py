@@ -2,13 +2,11 @@
 
 import ast
 import builtins
-import json
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-from jaxrl4llm.base.columns import as_text, is_gap
+from jaxrl4llm.base.columns import as_text, as_value, is_gap
 
 LAYOUTS = (
     'give `tests` as assertions, such as ["assert f(1) == 2"], or as a list of '
@@ -40,7 +38,7 @@ def read_cases(
 ) -> list[Exchange | Assertions]:
     """With `together`, a list of assertions is one case."""
     if isinstance(tests, str) and tests.lstrip().startswith(("[", "{")):
-        tests = _parsed(tests)
+        tests = as_value(tests)
     if isinstance(tests, Mapping) and tests.get("fn_name"):
         tests, entry_point = _calls(tests), tests["fn_name"]
     elif isinstance(tests, Mapping) and "inputs" in tests:
@@ -54,14 +52,6 @@ def read_cases(
         _assertions(f"{setup}\n{t.strip()}", entry_point) if isinstance(t, str) else _exchange(t)
         for t in listed
     ]
-
-
-def _parsed(text: str) -> Any:
-    """A table's cell holds a list as JSON, or as Python prints it."""
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError):
-            return parse(text.strip())  # type: ignore[operator]
-    return text
 
 
 def _pairs(tests: Mapping[str, Any]) -> list[tuple[Any, Any]]:

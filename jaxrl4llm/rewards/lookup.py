@@ -29,9 +29,7 @@ class Part:
     weight: float
     signature: Signature
     run: Runner
-    tried_at_start: bool
-    reads: Callable[[str], str | None] | None
-    passes_at: float | None
+    traits: Traits
     notice: str | None
 
 
@@ -71,9 +69,7 @@ def _part(name: str, term: Term, dispatcher: Dispatcher, judges: Judges) -> Part
         run = dispatcher.runner(function)
     signature = Signature(loaded, settings, built_in=bool(traits))
     own = traits or Traits(tried_at_start=False, reads=vote)
-    return Part(
-        name, term.weight, signature, run, own.tried_at_start, own.reads, own.passes_at, notice
-    )
+    return Part(name, term.weight, signature, run, own, notice)
 
 
 def _only(settings: Mapping[str, Any], *names: str) -> dict[str, Any]:

@@ -20,6 +20,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from jaxrl4llm.base.sizes import host_memory
+
 _WORKER = Path(__file__).with_name("worker.py")
 _START_SECONDS = 300
 # A call waits this long for a busy worker before another is started.
@@ -138,8 +140,7 @@ class ProcessPool:
             succeeded, result = worker.ask(self._start_up, _START_SECONDS)
             if not succeeded:
                 raise result
-            memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-            self._most = max(min(self._most, int(_MEMORY_SHARE * memory / result)), 1)
+            self._most = max(min(self._most, int(_MEMORY_SHARE * host_memory() / result)), 1)
         except Exception as error:
             worker.end()
             self._put_back(worker)

@@ -102,6 +102,6 @@ def _total(parts: Sequence[Part], reply: Reply, found: Sequence[Outcome]) -> Sco
             return Score(None, f"{part.name}: " * (len(parts) > 1) + outcome.reason)
         values[part.name] = outcome
         total += part.weight * outcome
-    main = next((part for part in parts if part.passes_at is not None), parts[0])
-    passed = values[main.name] >= (main.passes_at or 1)
-    return Score(total, None, values, main.reads(reply.text) if main.reads else None, passed)
+    main = next((part for part in parts if part.traits.passes_at is not None), parts[0])
+    passed, reads = values[main.name] >= (main.traits.passes_at or 1), main.traits.reads
+    return Score(total, None, values, reads(reply.text) if reads else None, passed)

@@ -9,6 +9,7 @@ from typing import Any
 from jaxrl4llm.base.calling import Failure
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.records import Reply
+from jaxrl4llm.base.sizes import ceil_div
 from jaxrl4llm.rewards.lookup import Part
 from jaxrl4llm.rewards.scorer import Scorer
 
@@ -32,7 +33,7 @@ def try_rewards(
     """
     empty = Reply("", rows[0].get("completion_ids") if settings_only else ())
     for part in scorer.parts[domain]:
-        if not part.tried_at_start:
+        if not part.traits.tried_at_start:
             continue
         tried, failures = scorer.finish(scorer.launch(_failures(part, rows, empty)))
         if not failures:
@@ -59,7 +60,7 @@ async def _failures(
 ) -> tuple[int, dict[int, Failure]]:
     """Each round takes rows from all over the data."""
     deadline, tried, failures = time.monotonic() + _SECONDS, 0, {}
-    rounds = -(-len(rows) // _AT_ONCE)
+    rounds = ceil_div(len(rows), _AT_ONCE)
     for start in range(rounds):
         chosen = range(start, len(rows), rounds)
         calls = (part.run(part.signature.arguments(rows[n], [empty]), 0) for n in chosen)

@@ -1,8 +1,6 @@
 """Reads CSV and TSV. Every cell stays text, so that an answer such as 007 keeps its zeros."""
 
-import ast
 import csv
-import json
 import logging
 import re
 from collections import Counter
@@ -11,6 +9,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
+from jaxrl4llm.base.columns import as_value
 from jaxrl4llm.base.errors import UsageError, require
 from jaxrl4llm.data.reading import CHAT_COLUMNS, MOST_CHARACTERS, TOO_LARGE, Found, Reading
 
@@ -43,10 +42,10 @@ def read_table(file: TextIO, name: str, reading: Reading) -> Found:
             merged = [line for line, cells in _records(file, name, header) if _holds_rows(cells)]
         except UsageError:
             merged, header.dialect["quoting"] = [], csv.QUOTE_NONE
-        for line in merged:
+        if merged:
             raise UsageError(
-                f"{name}, line {line}, opens a quotation that takes in whole rows, which may or "
-                "may not be meant; save the file as CSV or JSON Lines."
+                f"{name}, line {merged[0]}, opens a quotation that takes in whole rows, which may "
+                "or may not be meant; save the file as CSV or JSON Lines."
             )
     return Found(name, "line", _rows(file, name, header))
 
@@ -165,9 +164,9 @@ def _as_list(cell: str, *, chat: bool) -> Any:
     """From JSON, or from the way that pandas writes a list. Anything else stays text."""
     # NumPy writes no commas, and Python would join such strings into one.
     with_commas = cell if chat or "," in cell else re.sub(r"(['\"])\s+(['\"])", r"\1,\2", cell)
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            items = parse(with_commas)  # type: ignore[operator]
-            if items and (not chat or all({"role", "content"} <= set(item) for item in items)):
-                return items
+    if isinstance(items := as_value(with_commas), str) or not items:
+        return cell
+    with suppress(TypeError):
+        if not chat or all({"role", "content"} <= set(item) for item in items):
+            return items
     return cell
