@@ -16,7 +16,7 @@ from jaxrl4llm.models.attention import Attend
 from jaxrl4llm.models.config import DecoderConfig
 from jaxrl4llm.models.products import COSTLY, project
 from jaxrl4llm.models.rope import Rotation, rotate, rotation
-from jaxrl4llm.sharding.rules import ROWS, constrain
+from jaxrl4llm.sharding.rules import constrain, token_axes
 
 _initial = nn.initializers.normal(0.02)
 
@@ -143,7 +143,7 @@ class Decoder:
             if c.window is not None:  # As data, so that layers of both kinds share one scan.
                 rope = jax.tree.map(functools.partial(jnp.where, sliding), *ropes)
                 window = jnp.where(sliding, c.window, np.iinfo(np.int32).max)
-            x = constrain(x, self.mesh, ROWS)
+            x = constrain(x, self.mesh, *token_axes(x.shape))
             return Block(c, self.dtype).apply({"params": weights}, x, rope, attend, cache, window)
 
         x = embeddings * c.width**0.5 if c.style.scaled_embeddings else embeddings

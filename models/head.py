@@ -7,7 +7,7 @@ from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.base.sizes import ceil_div
 from jaxrl4llm.models.decoder import Decoder
 from jaxrl4llm.models.products import project
-from jaxrl4llm.sharding.rules import ROWS, constrain
+from jaxrl4llm.sharding.rules import constrain, token_axes
 
 # Finite, so that an entropy's `0 * logit` is 0, and it stays finite under a temperature.
 _IMPOSSIBLE = -1e20
@@ -35,7 +35,8 @@ def logp_and_entropy(
     @jax.checkpoint
     def summarize(part: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
         table, ids = part
-        scores = constrain(project(hidden, table, jnp.float32), decoder.mesh, ROWS, None, "tensor")
+        scores = project(hidden, table, jnp.float32)
+        scores = constrain(scores, decoder.mesh, *token_axes(hidden.shape), "tensor")
         scores = jnp.where(ids < decoder.token_count, scores / temperatures[..., None], _IMPOSSIBLE)
         peak = jax.lax.stop_gradient(scores.max(axis=-1))
         shifted = scores - peak[..., None]

@@ -17,7 +17,7 @@ from jaxrl4llm.models.lora import merged
 from jaxrl4llm.rollout.results import ResultTokens
 from jaxrl4llm.rollout.sampling import Settings, draw, goes_on, settings_for
 from jaxrl4llm.rollout.sizing import EngineSizes
-from jaxrl4llm.sharding.rules import ROWS, fitted, param_shardings, replicated
+from jaxrl4llm.sharding.rules import SLOTS, fitted, param_shardings, replicated
 
 
 class Heads(NamedTuple):
@@ -172,7 +172,7 @@ class Engine:
 
     def _shardings(self, build: Any) -> Any:
         def place(leaf: Any) -> Any:
-            return fitted(self.mesh, leaf.shape, ROWS, "tensor" if leaf.ndim == 4 else None)
+            return fitted(self.mesh, leaf.shape, SLOTS, "tensor" if leaf.ndim == 4 else None)
 
         return jax.tree.map(place, jax.eval_shape(build))
 

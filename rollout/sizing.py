@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from jaxrl4llm.base.errors import require_at_least
 from jaxrl4llm.base.sizes import ceil_div, round_up
 from jaxrl4llm.models.decoder import Decoder, parameter_count
-from jaxrl4llm.sharding.mesh import device_memory, on_cpu, row_shards
+from jaxrl4llm.sharding.mesh import device_memory, on_cpu
+from jaxrl4llm.sharding.rules import SLOTS, ways
 
 # The shares of a device that the sampler's cache and weights may take; the learner needs the rest.
 _CACHE_SHARE = 0.2
@@ -48,7 +49,7 @@ def choose_sizes(
     slots = rollout.slots or _even_waves(replies, _most_slots(decoder, total_length))
     weights = parameter_count(decoder.shapes()) * decoder.dtype.itemsize
     return EngineSizes(
-        slots=round_up(slots, row_shards(mesh)),
+        slots=round_up(slots, ways(mesh, SLOTS)),
         prompt_length=prompt_length,
         total_length=total_length,
         prefill_chunk=min(32 if cpu else 512, round_up(prompt_length, 16)),
@@ -71,7 +72,7 @@ def _most_slots(decoder: Decoder, total_length: int) -> int:
     mesh = decoder.mesh
     fit = max(int(_CACHE_SHARE * device_memory(mesh) / slot_bytes(decoder, total_length)), 1)
     # Beyond these, matrix products are no more efficient and idle slots cost more.
-    return min(fit, 64 if on_cpu(mesh) else 256) * row_shards(mesh)
+    return min(fit, 64 if on_cpu(mesh) else 256) * ways(mesh, SLOTS)
 
 
 def _even_waves(replies: int, most: int) -> int:

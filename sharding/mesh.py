@@ -10,7 +10,7 @@ from jax.sharding import AxisType, Mesh
 from jaxrl4llm.base.errors import UsageError, require, unknown
 from jaxrl4llm.base.sizes import host_memory
 
-AXES = ("data", "fsdp", "tensor")
+AXES = ("data", "fsdp", "expert", "sequence", "tensor")
 _log = logging.getLogger(__name__)
 
 
@@ -38,11 +38,16 @@ def describe(mesh: Mesh) -> str:
 
 def row_shards(mesh: Mesh) -> int:
     """How many ways a batch's rows are split."""
-    return mesh.shape["data"] * mesh.shape["fsdp"]
+    return mesh.shape["data"] * mesh.shape["fsdp"] * mesh.shape["expert"]
+
+
+def platform(mesh: Mesh) -> str:
+    """`cpu`, `gpu` or `tpu`. It is the mesh's, which need not be this machine's."""
+    return str(mesh.devices.flat[0].platform)
 
 
 def on_cpu(mesh: Mesh) -> bool:
-    return bool(mesh.devices.flat[0].platform == "cpu")
+    return platform(mesh) == "cpu"
 
 
 def device_memory(mesh: Mesh) -> int:

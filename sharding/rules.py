@@ -1,60 +1,93 @@
-"""The one table that places parameters on the mesh."""
+"""The one table that places parameters, activations and caches on the mesh."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-ROWS = ("data", "fsdp")
+Axes = str | tuple[str, ...] | None
+
+# What splits a batch's rows; outside expert layers, `expert` is one more such axis.
+ROWS = ("data", "fsdp", "expert")
+# A slot decodes one token, which `sequence` cannot split, so it splits the slots instead.
+SLOTS = (*ROWS, "sequence")
+# Weights are stored split over these, and gathered a layer at a time.
+_STORED = ("fsdp", "expert", "sequence")
+_EXPERT_STORED = ("fsdp", "sequence")
 
 # The end of a parameter's path, and the mesh axes of its last dimensions. Matching on the ends
 # also places stacked layers and the optimiser's moments. Anything else is replicated.
-_RULES: dict[str, tuple[str | None, ...]] = {
-    "embedding": ("tensor", "fsdp"),
-    "head": ("tensor", "fsdp"),
-    "qkv/kernel": ("tensor", "fsdp"),
+_RULES: dict[str, tuple[Axes, ...]] = {
+    "embedding": ("tensor", _STORED),
+    "head": ("tensor", _STORED),
+    "qkv/kernel": ("tensor", _STORED),
     "qkv/bias": ("tensor",),
-    "out/kernel": ("fsdp", "tensor"),
-    "gate/kernel": ("tensor", "fsdp"),
+    "out/kernel": (_STORED, "tensor"),
+    "gate/kernel": ("tensor", _STORED),
     "gate/bias": ("tensor",),
-    "up/kernel": ("tensor", "fsdp"),
+    "up/kernel": ("tensor", _STORED),
     "up/bias": ("tensor",),
-    "down/kernel": ("fsdp", "tensor"),
+    "down/kernel": (_STORED, "tensor"),
+    "experts/router": (None, _STORED),
+    "experts/gate": ("expert", "tensor", _EXPERT_STORED),
+    "experts/up": ("expert", "tensor", _EXPERT_STORED),
+    "experts/down": ("expert", _EXPERT_STORED, "tensor"),
 }
 
 
 def param_shardings(tree: Any, mesh: Mesh, *, fsdp: bool = True) -> Any:
-    """A sharding for each array of parameters, or of a state that mirrors them."""
+    """A sharding for each array of parameters, or of a state that mirrors them.
+
+    Without `fsdp` they are stored as they are multiplied, so that nothing must be gathered.
+    """
 
     def place(path: Sequence[Any], leaf: Any) -> NamedSharding:
         name = "/" + jax.tree_util.keystr(tuple(path), simple=True, separator="/")
         axes = next((axes for end, axes in _RULES.items() if name.endswith("/" + end)), ())
         if len(axes) > leaf.ndim:
             return replicated(mesh)
-        axes = tuple(None if axis == "fsdp" and not fsdp else axis for axis in axes)
+        if not fsdp:
+            axes = tuple(None if axis in (_STORED, _EXPERT_STORED) else axis for axis in axes)
         return fitted(mesh, leaf.shape, *[None] * (leaf.ndim - len(axes)), *axes)
 
     return jax.tree.map_with_path(place, tree)
 
 
-def placed_shapes(shapes: Any, mesh: Mesh) -> Any:
+def placed_shapes(shapes: Any, mesh: Mesh, *, fsdp: bool = True) -> Any:
     """The same shapes, each with its sharding."""
+    return with_shardings(shapes, param_shardings(shapes, mesh, fsdp=fsdp))
+
+
+def with_shardings(shapes: Any, shardings: Any) -> Any:
     return jax.tree.map(
         lambda leaf, at: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=at),
         shapes,
-        param_shardings(shapes, mesh),
+        shardings,
     )
 
 
-def fitted(mesh: Mesh, shape: Sequence[int], *axes: str | tuple[str, ...] | None) -> NamedSharding:
-    """Splits the leading dimensions over `axes`, leaving whole any that does not divide."""
+def token_axes(shape: Sequence[int]) -> tuple[Axes, Axes]:
+    """What splits the `B` and the `T` of `[B, T, ...]`: in decoding, one prompt, or packed rows."""
+    if shape[1] == 1:
+        return SLOTS, None
+    return (None, SLOTS) if shape[0] == 1 else (ROWS, "sequence")
 
-    def fit(size: int, axis: str | tuple[str, ...] | None) -> str | tuple[str, ...] | None:
-        ways = 1
-        for name in (axis,) if isinstance(axis, str) else axis or ():
-            ways *= mesh.shape[name]
-        return axis if ways > 1 and size % ways == 0 else None
+
+def ways(mesh: Mesh, axes: Axes) -> int:
+    return math.prod(mesh.shape[name] for name in _names(axes))
+
+
+def fitted(mesh: Mesh, shape: Sequence[int], *axes: Axes) -> NamedSharding:
+    """Splits the leading dimensions over `axes`, leaving out any axis that does not divide."""
+
+    def fit(size: int, wanted: Axes) -> Axes:
+        used: tuple[str, ...] = ()
+        for name in _names(wanted):
+            if mesh.shape[name] > 1 and size % ways(mesh, (*used, name)) == 0:
+                used += (name,)
+        return used[0] if len(used) == 1 else used or None
 
     return NamedSharding(mesh, PartitionSpec(*map(fit, shape, axes)))
 
@@ -63,8 +96,12 @@ def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
 
 
-def constrain(array: jax.Array, mesh: Mesh, *axes: str | tuple[str, ...] | None) -> jax.Array:
+def constrain(array: jax.Array, mesh: Mesh, *axes: Axes) -> jax.Array:
     """Inside a jitted function, pins `array` to `fitted` axes."""
     if mesh.size == 1:
         return array
     return jax.lax.with_sharding_constraint(array, fitted(mesh, array.shape, *axes))
+
+
+def _names(axes: Axes) -> tuple[str, ...]:
+    return (axes,) if isinstance(axes, str) else axes or ()

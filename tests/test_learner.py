@@ -87,7 +87,9 @@ def test_rows_of_several_lengths_equal_one_and_all_compile_at_once(
     assert not names
 
 
-@pytest.mark.parametrize("mesh", ["data=2,fsdp=2,tensor=2", None, "data=2,tensor=4"])
+@pytest.mark.parametrize(
+    "mesh", ["data=2,fsdp=2,tensor=2", None, "data=2,tensor=4", "data=2,expert=2,sequence=2"]
+)
 def test_eight_devices_equal_one(model_folder, one_micro_batch, mesh):
     params, metrics = step(jaxrl4llm.load(model_folder, mesh=mesh), row_length=64)
     assert_trees_close((params, metrics), one_micro_batch)

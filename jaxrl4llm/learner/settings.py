@@ -82,12 +82,13 @@ def choose_layout(
     available = ceil_div(len(sizes), updates.minibatches * shards)
     wanted = updates.row_length or min(group * min(ceil_div(efficient, group), available), most)
     block = 64 if cpu else 512
-    length = round_up(max(wanted, tokens(unsplit)), block)
+    whole_blocks = block * decoder.mesh.shape["sequence"]
+    length = round_up(max(wanted, tokens(unsplit)), whole_blocks)
     # A CPU compiles quickly and pays dearly for padding, so rows that are not full are cut shorter.
     shares = _CPU_LENGTH_SHARES if cpu and parameter_count(decoder.shapes()) > _TINY else (1,)
     return Layout(
         rows=shards,
-        lengths=tuple(sorted({round_up(int(share * length), block) for share in shares})),
+        lengths=tuple(sorted({round_up(int(share * length), whole_blocks) for share in shares})),
         replies=min(replies, max(length // 16, unsplit)),
         block=block,
         logit_chunk=1024 if cpu else 8192 * decoder.mesh.shape["tensor"],
