@@ -19,8 +19,10 @@ _SIZES = (
 _FIXED: dict[str, tuple[Any, ...]] = {
     "attention_bias": (False, None),
     "attn_logit_softcapping": (None,),
+    "decoder_sparse_step": (1,),
     "final_logit_softcapping": (None,),
     "mlp_bias": (False, None),
+    "mlp_only_layers": ([], None),
     "partial_rotary_factor": (1.0, None),
     "quantization_config": (None,),
     "rope_interleaved": (False, None),
@@ -43,9 +45,12 @@ _INERT = (
     "initializer_range",
     "is_llama_config",
     "max_sequence_length",
+    "max_window_layers",  # Except in the families that name it.
     "model_type",
+    "output_router_logits",
     "pad_token_id",
     "pretraining_tp",
+    "router_aux_loss_coef",
     "torch_dtype",
     "transformers.js_config",
     "transformers_version",
@@ -74,10 +79,20 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """Each token goes through `active` of `count` MLPs, by shares that may be `normalized` to 1."""
+
+    count: int
+    active: int
+    normalized: bool
+
+
+@dataclass(frozen=True)
 class DecoderConfig:
     """Layers that are `sliding` see the last `window` tokens, and rotate by `sliding_rope`.
 
-    Attention scores are divided by the root of `score_width`.
+    Attention scores are divided by the root of `score_width`. With `experts`, `mlp_width` is that
+    of each.
     """
 
     vocab_size: int
@@ -99,6 +114,7 @@ class DecoderConfig:
     window: int | None
     sliding: tuple[bool, ...]
     sliding_rope: Rope
+    experts: Experts | None
 
 
 def parse_config(given: Mapping[str, Any]) -> DecoderConfig:
@@ -119,11 +135,11 @@ def parse_config(given: Mapping[str, Any]) -> DecoderConfig:
         "do not divide; restore the model's original file.",
     )
     head_dim = raw["head_dim"] or raw["hidden_size"] // heads
-    (window, sliding), (rope, sliding_rope) = _parse_windows(raw), _parse_ropes(raw)
+    (window, sliding), (rope, sliding_rope) = _parse_windows(raw, family), _parse_ropes(raw)
     return DecoderConfig(
         vocab_size=raw["vocab_size"],
         width=raw["hidden_size"],
-        mlp_width=raw["intermediate_size"],
+        mlp_width=raw.get("moe_intermediate_size", raw["intermediate_size"]),
         layers=raw["num_hidden_layers"],
         heads=heads,
         kv_heads=kv_heads,
@@ -140,6 +156,7 @@ def parse_config(given: Mapping[str, Any]) -> DecoderConfig:
         window=window,
         sliding=sliding,
         sliding_rope=sliding_rope,
+        experts=_parse_experts(raw) if "num_experts" in raw else None,
     )
 
 
@@ -166,7 +183,18 @@ def _check_settings(raw: Mapping[str, Any], family: Family) -> None:
         )
 
 
-def _parse_windows(raw: Mapping[str, Any]) -> tuple[int | None, tuple[bool, ...]]:
+def _parse_experts(raw: Mapping[str, Any]) -> Experts:
+    count, active = raw["num_local_experts"] or raw["num_experts"], raw["num_experts_per_tok"]
+    sizes = (count, active, raw["moe_intermediate_size"])
+    require(
+        all(isinstance(size, int) and size > 0 for size in sizes) and active <= count,
+        f"config.json chooses {active} of {count} experts of width {sizes[2]}; restore the "
+        "model's original file.",
+    )
+    return Experts(count, active, bool(raw["norm_topk_prob"]))
+
+
+def _parse_windows(raw: Mapping[str, Any], family: Family) -> tuple[int | None, tuple[bool, ...]]:
     """The window, if any layer has one, and whether each does."""
     window = raw.get("sliding_window") if raw.get("use_sliding_window", True) else None
     layers, kinds = range(raw["num_hidden_layers"]), raw.get("layer_types")
@@ -180,7 +208,8 @@ def _parse_windows(raw: Mapping[str, Any]) -> tuple[int | None, tuple[bool, ...]
     elif period := raw.get("sliding_window_pattern"):
         sliding = [(layer + 1) % period > 0 for layer in layers]
     else:
-        sliding = [window is not None and n >= raw.get("max_window_layers", 0) for n in layers]
+        first = raw["max_window_layers"] if "max_window_layers" in family.settings else 0
+        sliding = [window is not None and n >= first for n in layers]
     require(
         not any(sliding) or (isinstance(window, int) and window > 0),
         "config.json has sliding layers but no sliding_window; restore the model's original file.",

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.models.attention import Attend
 from jaxrl4llm.models.config import DecoderConfig
+from jaxrl4llm.models.experts import mixture
 from jaxrl4llm.models.products import COSTLY, project
 from jaxrl4llm.models.rope import Rotation, rotate, rotation
 from jaxrl4llm.sharding.rules import constrain, token_axes
@@ -22,22 +23,44 @@ _initial = nn.initializers.normal(0.02)
 
 
 class Linear(nn.Module):
-    """Keeps its kernel as `[out, in]`, like the checkpoints, and computes in the input's type."""
+    """Keeps its kernel as `[out, in]`, like the checkpoints, and computes in the input's type.
 
+    `split` is the mesh axis of its output's features.
+    """
+
+    mesh: Mesh
     features: int
-    use_bias: bool = False
+    use_bias: bool
+    split: str | None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", _initial, (self.features, x.shape[-1]))
-        y = project(x, kernel)
+        y = project(self.mesh, x, kernel)
         if self.has_variable("params", "a"):  # An attached adapter.
-            low = checkpoint_name(project(x, self.get_variable("params", "a")), COSTLY)
-            y += project(low, self.get_variable("params", "b"))
-        y = checkpoint_name(y, COSTLY)
+            low = checkpoint_name(project(self.mesh, x, self.get_variable("params", "a")), COSTLY)
+            y += project(self.mesh, low, self.get_variable("params", "b"))
+        y = checkpoint_name(constrain(y, self.mesh, *token_axes(y.shape), self.split), COSTLY)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         return y
+
+
+class Mixture(nn.Module):
+    """Gated MLPs, of which a router picks a few for each token."""
+
+    config: DecoderConfig
+    mesh: Mesh
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        c = self.config
+        assert c.experts
+        inward = (c.experts.count, c.mlp_width, c.width)
+        outward = (c.experts.count, c.width, c.mlp_width)
+        shapes = {"router": inward[::2], "gate": inward, "up": inward, "down": outward}
+        weights = {name: self.param(name, _initial, shape) for name, shape in shapes.items()}
+        return mixture(c.experts, self.mesh, weights, x)
 
 
 class Norm(nn.Module):
@@ -59,6 +82,7 @@ class Block(nn.Module):
     """Attention and a gated MLP on a float32 residual stream."""
 
     config: DecoderConfig
+    mesh: Mesh
     dtype: Any
 
     @nn.compact
@@ -68,7 +92,8 @@ class Block(nn.Module):
         c = self.config
         # One matmul, ordered by key-value head so that a tensor shard holds whole heads.
         per_kv_head = c.heads // c.kv_heads + 2
-        fused = Linear(c.kv_heads * per_kv_head * c.head_dim, c.qkv_bias, name="qkv")
+        size = c.kv_heads * per_kv_head * c.head_dim
+        fused = Linear(self.mesh, size, c.qkv_bias, "tensor", name="qkv")
         qkv = fused(self._norm("attention_norm", x)).reshape(
             *x.shape[:2], c.kv_heads, -1, c.head_dim
         )
@@ -78,15 +103,20 @@ class Block(nn.Module):
         if c.score_width != c.head_dim:
             q *= (c.head_dim / c.score_width) ** 0.5
         mixed, cache = attend(rotate(q, rope), rotate(k, rope), v, cache, window)
-        out = Linear(c.width, c.out_bias, name="out")(mixed.reshape(*x.shape[:2], -1))
+        mixed = mixed.reshape(*x.shape[:2], -1)
+        out = Linear(self.mesh, c.width, c.out_bias, None, name="out")(mixed)
         x += self._norm("attention_output_norm", out) if c.style.output_norms else out
 
-        normed = self._norm("mlp_norm", x)
-        gate = Linear(c.mlp_width, c.mlp_bias, name="gate")(normed)
-        up = Linear(c.mlp_width, c.mlp_bias, name="up")(normed)
-        activated = nn.gelu(gate, approximate=True) if c.style.gelu else nn.silu(gate)
-        out = Linear(c.width, c.mlp_bias, name="down")(activated * up)
+        mlp = Mixture(c, self.mesh, name="experts") if c.experts else self._mlp
+        out = mlp(self._norm("mlp_norm", x))
         return x + (self._norm("mlp_output_norm", out) if c.style.output_norms else out), cache
+
+    def _mlp(self, x: jax.Array) -> jax.Array:
+        c = self.config
+        gate = Linear(self.mesh, c.mlp_width, c.mlp_bias, "tensor", name="gate")(x)
+        up = Linear(self.mesh, c.mlp_width, c.mlp_bias, "tensor", name="up")(x)
+        activated = nn.gelu(gate, approximate=True) if c.style.gelu else nn.silu(gate)
+        return Linear(self.mesh, c.width, c.mlp_bias, None, name="down")(activated * up)
 
     def _norm(self, name: str, x: jax.Array) -> jax.Array:
         return Norm(self.config, self.dtype, name=name)(x)
@@ -144,7 +174,8 @@ class Decoder:
                 rope = jax.tree.map(functools.partial(jnp.where, sliding), *ropes)
                 window = jnp.where(sliding, c.window, np.iinfo(np.int32).max)
             x = constrain(x, self.mesh, *token_axes(x.shape))
-            return Block(c, self.dtype).apply({"params": weights}, x, rope, attend, cache, window)
+            block = Block(c, self.mesh, self.dtype)
+            return block.apply({"params": weights}, x, rope, attend, cache, window)
 
         x = embeddings * c.width**0.5 if c.style.scaled_embeddings else embeddings
         if isinstance(layers, list):
@@ -163,18 +194,18 @@ class Decoder:
         """The float32 parameters, with stacked layers, as `ShapeDtypeStruct`s in a shared tree."""
         c = self.config
 
-        def block(key: jax.Array) -> Any:
+        def block() -> Any:
             rope = rotation(jnp.zeros((1, 1)), c.rope, c.head_dim)
-            x = jnp.zeros((1, 1, c.width))
-            return Block(c, self.dtype).init(key, x, rope, lambda q, *_: (q, None), None, None)
+            inputs = (jnp.zeros((1, 1, c.width)), rope, lambda q, *_: (q, None), None, None)
+            return Block(c, self.mesh, self.dtype).init(jax.random.key(0), *inputs)["params"]
 
-        stacked = jax.eval_shape(
-            lambda: jax.vmap(block)(jax.random.split(jax.random.key(0), c.layers))
-        )
+        def stacked(leaf: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((c.layers, *leaf.shape), leaf.dtype)
+
         table = jax.ShapeDtypeStruct((c.vocab_size, c.width), jnp.float32)
         return {
             "embedding": table,
-            "layers": stacked["params"],
+            "layers": jax.tree.map(stacked, jax.eval_shape(block)),
             "final_norm": {"scale": jax.ShapeDtypeStruct((c.width,), jnp.float32)},
             **({} if c.tied else {"head": table}),
         }

@@ -111,7 +111,7 @@ def _tensors(model: Model, params: Params, dtype: str) -> Iterator[tuple[str, np
     for path, leaf in flatten_dict(params).items():
         array = np.asarray(leaf).astype(jnp.dtype(dtype), copy=False)
         for piece in pieces(path, array.shape, model.decoder.config):
-            yield from piece.split(array if piece.layer is None else array[piece.layer]).items()
+            yield from piece.split(array[piece.index]).items()
 
 
 def _write_shards(tensors: Iterator[tuple[str, np.ndarray]], folder: Path, limit: int) -> None:

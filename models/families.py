@@ -52,6 +52,18 @@ _QWEN = {
     "sliding_window": 4096,
     "use_sliding_window": False,
 }
+_QWEN3_MOE = {
+    "attention_bias": False,
+    "max_position_embeddings": 32_768,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": False,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_key_value_heads": 4,
+    "num_local_experts": None,
+    "sliding_window": 4096,
+    "use_sliding_window": False,
+}
 _GEMMA3 = {
     "attention_bias": False,
     "head_dim": 256,
@@ -73,6 +85,7 @@ FAMILIES = {
     ),
     "qwen2": Family(Style(qkv_bias=True), _QWEN),
     "qwen3": Family(Style(qk_norm=True), _QWEN | {"attention_bias": False, "head_dim": 128}),
+    "qwen3_moe": Family(Style(qk_norm=True), _QWEN3_MOE),
     "gemma3_text": Family(
         Style(qk_norm=True, output_norms=True, norm_offset=1.0, scaled_embeddings=True, gelu=True),
         _GEMMA3,

@@ -16,7 +16,7 @@ _IMPOSSIBLE = -1e20
 def logits(decoder: Decoder, params: Params, hidden: jax.Array) -> jax.Array:
     """Float32 `[..., V]`."""
     table = _table(decoder, params)
-    scores = project(hidden, table, jnp.float32)
+    scores = project(decoder.mesh, hidden, table, jnp.float32)
     if decoder.token_count == len(table):
         return scores
     return jnp.where(jnp.arange(len(table)) < decoder.token_count, scores, _IMPOSSIBLE)
@@ -35,7 +35,7 @@ def logp_and_entropy(
     @jax.checkpoint
     def summarize(part: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
         table, ids = part
-        scores = project(hidden, table, jnp.float32)
+        scores = project(decoder.mesh, hidden, table, jnp.float32)
         scores = constrain(scores, decoder.mesh, *token_axes(hidden.shape), "tensor")
         scores = jnp.where(ids < decoder.token_count, scores / temperatures[..., None], _IMPOSSIBLE)
         peak = jax.lax.stop_gradient(scores.max(axis=-1))

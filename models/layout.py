@@ -18,6 +18,7 @@ _NAMES = {
     "gate": ["mlp.gate_proj"],
     "up": ["mlp.up_proj"],
     "down": ["mlp.down_proj"],
+    "router": ["mlp.gate"],
     "query_norm": ["self_attn.q_norm"],
     "key_norm": ["self_attn.k_norm"],
 }
@@ -31,9 +32,9 @@ _WITH_OUTPUT_NORMS = _NAMES | {
 
 @dataclass(frozen=True)
 class Piece:
-    """A parameter, or one layer of a stacked one, as tensors interleaved in `blocks` blocks."""
+    """A parameter's part at `index` (a layer, an expert), as tensors interleaved in `blocks`."""
 
-    layer: int | None
+    index: tuple[int, ...]
     shapes: Mapping[str, tuple[int, ...]]
     blocks: int = 1
 
@@ -55,16 +56,19 @@ def pieces(path: tuple[str, ...], shape: tuple[int, ...], config: DecoderConfig)
     """The pieces of the parameter at `path`."""
     kind = "bias" if path[-1] == "bias" else "weight"
     if path[0] != "layers":
-        return [Piece(None, {f"{_NAMES[path[0]][0]}.{kind}": shape})]
+        return [Piece((), {f"{_NAMES[path[0]][0]}.{kind}": shape})]
+    if path[1] == "experts" and path[2] != "router":
+        name = f"model.layers.{{}}.mlp.experts.{{}}.{path[2]}_proj.weight"
+        return [Piece(at, {name.format(*at): shape[2:]}) for at in np.ndindex(shape[:2])]
     rows, blocks = [shape[1]], 1
     if path[1] == "qkv":
         rows = [n * config.head_dim for n in (config.heads, config.kv_heads, config.kv_heads)]
         blocks = config.kv_heads
     names = _WITH_OUTPUT_NORMS if config.style.output_norms else _NAMES
-    named_rows = list(zip(names[path[1]], rows, strict=True))
+    named_rows = list(zip(names[path[2 if path[1] == "experts" else 1]], rows, strict=True))
     return [
         Piece(
-            i,
+            (i,),
             {f"model.layers.{i}.{name}.{kind}": (n, *shape[2:]) for name, n in named_rows},
             blocks,
         )

@@ -1,4 +1,4 @@
-"""Low-rank adapters (arXiv:2106.09685) on every matrix of the layers.
+"""Low-rank adapters (arXiv:2106.09685) on every matrix of the layers but the experts'.
 
 An adapter has `a` `[layers, parts * rank, in]` and `b` `[layers, out, rank]`. A fused matrix has a
 part for each tensor of a checkpoint, so that it means what PEFT's separate adapters mean.
@@ -51,7 +51,7 @@ class Lora:
         for name, adapter in jax.device_get(adapters).items():
             for piece, a, b in zip(self._pieces(name), adapter["a"], adapter["b"], strict=True):
                 by_rank = {tensor: (shape[0], self.rank) for tensor, shape in piece.shapes.items()}
-                outputs = Piece(piece.layer, by_rank, piece.blocks).split(b)
+                outputs = Piece(piece.index, by_rank, piece.blocks).split(b)
                 for (tensor, own_b), own_a in zip(
                     outputs.items(), np.split(a, len(outputs)), strict=True
                 ):

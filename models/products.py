@@ -6,6 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.lax import optimization_barrier
+from jax.sharding import Mesh
+
+from jaxrl4llm.sharding.mesh import on_cpu
 
 # Names the results that a backward pass keeps, unless it recomputes whole layers.
 COSTLY = "costly"
@@ -18,10 +21,10 @@ def contract(spec: str, a: jax.Array, b: jax.Array, result_dtype: Any = None) ->
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=result_dtype)
 
 
-def project(x: jax.Array, kernel: jax.Array, result_dtype: Any = None) -> jax.Array:
+def project(mesh: Mesh, x: jax.Array, kernel: jax.Array, result_dtype: Any = None) -> jax.Array:
     """`x @ kernel.T`, computed in `x`'s type."""
     kernel = kernel.astype(x.dtype)
-    if jax.default_backend() != "cpu":
+    if not on_cpu(mesh):
         return contract("...i,oi->...o", x, kernel, result_dtype)
     rows = _project_on_cpu(x.reshape(-1, x.shape[-1]), kernel, result_dtype)
     return rows.reshape(*x.shape[:-1], -1)

@@ -1,9 +1,9 @@
 """Reads safetensors into sharded float32 parameters. Every tensor must be accounted for."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from safetensors import SafetensorError, safe_open
@@ -12,30 +12,42 @@ from jaxrl4llm.base.errors import UsageError, require
 from jaxrl4llm.base.files import read_json
 from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.models.decoder import Decoder
-from jaxrl4llm.models.layout import pieces
-from jaxrl4llm.sharding.rules import param_shardings
+from jaxrl4llm.models.layout import Piece, pieces
+from jaxrl4llm.sharding.rules import placed_shapes
+from jaxrl4llm.sharding.transfer import Spans, assemble
 
 INDEX = "model.safetensors.index.json"
 _FLOATS = ("BF16", "F16", "F32", "F64")
 
 
 def read_weights(folder: Path, decoder: Decoder) -> Params:
-    """Holds one parameter at a time on the host."""
-    shapes = decoder.shapes()
-    shardings = flatten_dict(param_shardings(shapes, decoder.mesh))
-    leaves = flatten_dict(shapes)
+    """A host reads only what its devices hold, and keeps one shard of one parameter at a time."""
+    leaves = flatten_dict(placed_shapes(decoder.shapes(), decoder.mesh))
     plan = {path: pieces(path, leaf.shape, decoder.config) for path, leaf in leaves.items()}
     files = _open_tensors(folder)
     wanted = {n: s for parts in plan.values() for piece in parts for n, s in piece.shapes.items()}
     _check_tensors(folder, files, wanted)
-    params = {}
-    for path, parts in plan.items():
-        array = np.empty(leaves[path].shape, np.float32)
-        for piece in parts:
-            tensors = [files[name].get_tensor(name) for name in piece.shapes]
-            array[... if piece.layer is None else piece.layer] = piece.join(tensors)
-        params[path] = jax.device_put(array, shardings[path])
+    params = {
+        path: assemble(leaves[path], partial(_read_shard, files, parts))
+        for path, parts in plan.items()
+    }
     return dict(unflatten_dict(params))
+
+
+def _read_shard(files: dict[str, Any], parts: list[Piece], spans: Spans) -> np.ndarray:
+    shard = np.empty([len(span) for span in spans], np.float32)
+    stacked = len(parts[0].index)
+    rows, *columns = (slice(span.start, span.stop) for span in spans[stacked:])
+    for piece in parts:
+        if any(at not in span for at, span in zip(piece.index, spans, strict=False)):
+            continue
+        stored = [files[name].get_slice(name) for name in piece.shapes]
+        place = tuple(span.index(at) for at, span in zip(piece.index, spans, strict=False))
+        if len(stored) == 1:
+            shard[place] = stored[0][rows, *columns]
+        else:
+            shard[place] = piece.join([tensor[:, *columns] for tensor in stored])[rows]
+    return shard
 
 
 def _open_tensors(folder: Path) -> dict[str, Any]:

@@ -79,13 +79,13 @@ def ways(mesh: Mesh, axes: Axes) -> int:
     return math.prod(mesh.shape[name] for name in _names(axes))
 
 
-def fitted(mesh: Mesh, shape: Sequence[int], *axes: Axes) -> NamedSharding:
+def fitted(mesh: Mesh, shape: Sequence[int], *axes: Axes, without: str = "") -> NamedSharding:
     """Splits the leading dimensions over `axes`, leaving out any axis that does not divide."""
 
     def fit(size: int, wanted: Axes) -> Axes:
         used: tuple[str, ...] = ()
         for name in _names(wanted):
-            if mesh.shape[name] > 1 and size % ways(mesh, (*used, name)) == 0:
+            if name != without and mesh.shape[name] > 1 and size % ways(mesh, (*used, name)) == 0:
                 used += (name,)
         return used[0] if len(used) == 1 else used or None
 

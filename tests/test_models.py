@@ -54,7 +54,8 @@ def test_the_config_that_transformers_saves_means_the_same(variant):
 
 
 @pytest.mark.parametrize(
-    ("variant", "mesh"), [("gemma3", "fsdp=2,tensor=2"), ("qwen3", ONE_DEVICE)]
+    ("variant", "mesh"),
+    [("gemma3", "fsdp=2,tensor=2"), ("qwen3", ONE_DEVICE), ("qwen3_moe", "expert=2,sequence=2")],
 )
 def test_windows_hold_in_the_cache_and_in_packed_rows(tmp_path, variant, mesh):
     policy = jaxrl4llm.load(tiny.write_model(tmp_path, **tiny.VARIANTS[variant]), mesh=mesh)
@@ -84,7 +85,7 @@ def test_the_real_model_matches_transformers():
     check_against_transformers(jaxrl4llm.load(REAL_MODEL, mesh=ONE_DEVICE), STORED[REAL_MODEL])
 
 
-@pytest.mark.parametrize("variant", ["plain", "untied_with_biases", "qwen2", "gemma3"])
+@pytest.mark.parametrize("variant", ["plain", "untied_with_biases", "qwen2", "qwen3_moe", "gemma3"])
 def test_export_returns_every_tensor_and_file(tmp_path, variant):
     source = tiny.write_model(tmp_path / "in", **tiny.VARIANTS[variant])
     folder = jaxrl4llm.load(source, mesh=ONE_DEVICE).export(tmp_path / "out")
@@ -118,6 +119,8 @@ def test_export_never_overwrites(policy, tmp_path):
         ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "softcapping"),
         ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "no sliding_window"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, "layer_types"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({"model_type": "qwen3_moe", "num_experts": 4}, "chooses 8 of 4 experts"),
         ({"sliding_window": 8}, "sliding_window"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "'yarn'"),
         ({"rope_parameters": {"rope_type": "default", "beta": 1}}, "beta"),

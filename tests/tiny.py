@@ -53,6 +53,13 @@ VARIANTS = {
         "head_dim": 12,
         **{"sliding_window": 7, "use_sliding_window": True, "max_window_layers": 1},
     },
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        "head_dim": 12,
+        **{"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 16},
+        **{"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []},
+        **{"sliding_window": 7, "use_sliding_window": True, "max_window_layers": 2},
+    },
     "gemma3": {
         "model_type": "gemma3_text",
         "head_dim": 12,
@@ -61,7 +68,7 @@ VARIANTS = {
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     },
 }
-FAMILIES = ["llama3", "mistral", "qwen2", "qwen3", "gemma3"]
+FAMILIES = ["llama3", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3"]
 PROMPTS = [
     "What is 2 + 3?",
     [
@@ -95,7 +102,7 @@ def write_model(folder, **changes):
 
 def tensors(config):
     random = np.random.RandomState(0)
-    width, mlp = config["hidden_size"], config["intermediate_size"]
+    width = config["hidden_size"]
     head = config.get("head_dim", width // config["num_attention_heads"])
     q, kv = head * config["num_attention_heads"], head * config["num_key_value_heads"]
     linears = {
@@ -103,13 +110,16 @@ def tensors(config):
         "self_attn.k_proj": (kv, width),
         "self_attn.v_proj": (kv, width),
         "self_attn.o_proj": (width, q),
-        "mlp.gate_proj": (mlp, width),
-        "mlp.up_proj": (mlp, width),
-        "mlp.down_proj": (width, mlp),
     }
+    mlps, mlp = ["mlp"], config.get("moe_intermediate_size", config["intermediate_size"])
+    if experts := config.get("num_experts"):
+        mlps, linears["mlp.gate"] = [f"mlp.experts.{n}" for n in range(experts)], (experts, width)
+    for name in mlps:
+        linears |= {f"{name}.gate_proj": (mlp, width), f"{name}.up_proj": (mlp, width)}
+        linears[f"{name}.down_proj"] = (width, mlp)
     family = config["model_type"]
     norms = {"input_layernorm": width, "post_attention_layernorm": width}
-    if family in ("qwen3", "gemma3_text"):
+    if family in ("qwen3", "qwen3_moe", "gemma3_text"):
         norms |= {"self_attn.q_norm": head, "self_attn.k_norm": head}
     if family == "gemma3_text":
         norms |= {"pre_feedforward_layernorm": width, "post_feedforward_layernorm": width}
