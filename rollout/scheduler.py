@@ -16,6 +16,7 @@ from jaxrl4llm.rollout.engine import Engine, ExistingPrefix, Prefix
 from jaxrl4llm.rollout.results import ResultTokens, SlotData
 from jaxrl4llm.rollout.sampling import all_stop_ids, settings_for
 from jaxrl4llm.rollout.sizing import Rollout, choose_sizes
+from jaxrl4llm.rollout.stepping import BuildEngine
 
 
 @dataclass
@@ -72,6 +73,7 @@ class Sampler:
         prompt_length: The longest prompt, in tokens.
         max_new_tokens: The largest budget.
         rollout: Overrides the sizes that are chosen from these.
+        engine: Builds the engine that is stepped, from the decoder and those sizes.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class Sampler:
         prompt_length: int,
         max_new_tokens: int,
         rollout: Rollout = Rollout(),
+        engine: BuildEngine = Engine,
     ) -> None:
         sizes = choose_sizes(
             model.decoder,
@@ -90,8 +93,8 @@ class Sampler:
             prompt_length=prompt_length,
             max_new_tokens=max_new_tokens,
         )
-        self.engine = Engine(model.decoder, sizes)
-        self._engines, self._usual = {sizes: self.engine}, sizes
+        self.engine, self._build_engine = engine(model.decoder, sizes), engine
+        self._engines, self._usual = {self.engine.sizes: self.engine}, self.engine.sizes
         self._stop_ids, self._decode = model.tokenizer.stop_ids, model.tokenizer.decode_reply
         self._state = self.engine.init_decode_state()
         self._params: Params = {}
@@ -119,7 +122,7 @@ class Sampler:
         if sizes != self.engine.sizes:
             require(not self.busy, "the sampler has unfinished requests; step or abort them first.")
             if sizes not in self._engines:
-                self._engines[sizes] = Engine(self.engine.decoder, sizes)
+                self._engines[sizes] = self._build_engine(self.engine.decoder, sizes)
             del self._state
             self.engine, self._prefilled = self._engines[sizes], None
             self._state = self.engine.init_decode_state()
