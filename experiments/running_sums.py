@@ -12,7 +12,7 @@ import numpy as np
 
 import jaxrl4llm
 from jaxrl4llm.models.model import describe_model
-from jaxrl4llm.sharding.mesh import make_mesh
+from jaxrl4llm.sharding.placement import place
 
 BASE, DIGITS = 5, 8
 REPLY_TOKENS = 2 * DIGITS
@@ -84,7 +84,7 @@ def write_untrained(folder: Path) -> None:
     }
     (description / "tokenizer.json").write_text(json.dumps(tokenizer))
     (description / "config.json").write_text(json.dumps(_CONFIG))
-    model, random = describe_model(description, make_mesh()), np.random.RandomState(0)
+    model, random = describe_model(description, place()), np.random.RandomState(0)
 
     def initial(path: tuple[object, ...], leaf: jax.ShapeDtypeStruct) -> np.ndarray:
         is_norm = "norm" in jax.tree_util.keystr(path)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.checkpoint.folder import RunFolder
 from jaxrl4llm.config.build import build_run
@@ -15,7 +16,11 @@ from jaxrl4llm.loop.origin import run_origin
 from jaxrl4llm.loop.overview import rehearse
 from jaxrl4llm.loop.plan import Plan, make_plan
 from jaxrl4llm.loop.policy import Policy
+from jaxrl4llm.loop.settings import Recorded, Run
+from jaxrl4llm.loop.sketch import sketch
 from jaxrl4llm.models.model import Model
+from jaxrl4llm.sharding import hosts
+from jaxrl4llm.sharding.topology import slice_devices
 
 
 class TrainedRun(Policy):
@@ -28,7 +33,7 @@ class TrainedRun(Policy):
     """
 
     def __init__(self, model: Model, params: Params, folder: RunFolder) -> None:
-        origin = run_origin(folder, None, model.decoder.mesh, model.decoder.dtype.name)
+        origin = run_origin(folder, None, model.placement, model.decoder.dtype.name)
         super().__init__(replace(model, folder=folder.model), params, origin)
         self.path: Path = folder.path
         self.metrics = folder.metrics.read()
@@ -60,17 +65,34 @@ def train(
 
 
 def check(
-    *recipes: str | os.PathLike[str], bindings: str | Sequence[str] = (), **flags: Any
+    *recipes: str | os.PathLike[str],
+    bindings: str | Sequence[str] = (),
+    topology: str | None = None,
+    prompt_tokens: int | None = None,
+    **flags: Any,
 ) -> Iterator[str]:
     """Everything short of training. It yields the lines of a report, and writes nothing."""
+    if topology is not None:
+        devices = slice_devices(topology)
+        yield from sketch(*_built(recipes, flags, bindings), devices, prompt_tokens)
+        return
+    require(
+        prompt_tokens is None, "--prompt-tokens goes with --topology; otherwise it is measured."
+    )
     with _planned(recipes, flags, bindings) as plan:
         yield from rehearse(plan)
 
 
 @contextmanager
 def _planned(recipes: Sequence[Any], flags: Any, bindings: str | Sequence[str]) -> Iterator[Plan]:
+    hosts.join()
+    with ExitStack() as cleanup:
+        yield make_plan(*_built(recipes, flags, bindings), cleanup)
+
+
+def _built(
+    recipes: Sequence[Any], flags: Any, bindings: str | Sequence[str]
+) -> tuple[Run, Recorded]:
     enable_compilation_cache()
     lines = [bindings] if isinstance(bindings, str) else bindings
-    run, recorded = build_run([os.fspath(recipe) for recipe in recipes], flags, lines)
-    with ExitStack() as cleanup:
-        yield make_plan(run, recorded, cleanup)
+    return build_run([os.fspath(recipe) for recipe in recipes], flags, lines)

@@ -3,25 +3,18 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import jax.numpy as jnp
-from jax.sharding import Mesh
-
-from jaxrl4llm.base.errors import UsageError, require, unknown
-from jaxrl4llm.base.files import read_json
+from jaxrl4llm.base.errors import UsageError, require
 from jaxrl4llm.base.records import Chat, Prompt
-from jaxrl4llm.models.config import DecoderConfig, parse_config
-from jaxrl4llm.models.decoder import Decoder
+from jaxrl4llm.models.body import Body, describe_body
 from jaxrl4llm.models.tokenizer import Tokenizer
-from jaxrl4llm.sharding.mesh import on_cpu
+from jaxrl4llm.sharding.placement import Placement
 
 # Gemma 3's text models share a tokenizer that has one more id, for images.
 _SPARE_IDS = 1
-_COMPUTE_DTYPES = ("float32", "bfloat16")
 
 
 @dataclass(frozen=True)
-class Model:
-    decoder: Decoder
+class Model(Body):
     tokenizer: Tokenizer
     folder: Path
 
@@ -66,27 +59,14 @@ class Model:
         return tokens
 
 
-def describe_model(folder: Path, mesh: Mesh, dtype: str | None = None) -> Model:
+def describe_model(folder: Path, placement: Placement, dtype: str | None = None) -> Model:
     """Reads a Hugging Face folder. `dtype` defaults to float32 on a CPU and bfloat16 elsewhere."""
-    dtype = dtype or ("float32" if on_cpu(mesh) else "bfloat16")
-    if dtype not in _COMPUTE_DTYPES:
-        raise unknown("dtype", dtype, _COMPUTE_DTYPES)
-    config = parse_config(read_json(folder / "config.json"))
-    _check_tensor_axis(config, mesh.shape["tensor"])
-    tokenizer = Tokenizer(folder)
+    body = describe_body(folder, placement, dtype)
+    tokenizer, limit = Tokenizer(folder), body.decoder.config.vocab_size
     require(
-        tokenizer.size <= config.vocab_size + _SPARE_IDS,
+        tokenizer.size <= limit + _SPARE_IDS,
         f"the tokenizer in {folder} has {tokenizer.size:,} ids but the model has only "
-        f"{config.vocab_size:,}; use the tokenizer that the model was trained with.",
+        f"{limit:,}; use the tokenizer that the model was trained with.",
     )
-    token_count = min(tokenizer.size, config.vocab_size)
-    return Model(Decoder(config, mesh, jnp.dtype(dtype), token_count), tokenizer, folder)
-
-
-def _check_tensor_axis(config: DecoderConfig, ways: int) -> None:
-    nearest = max(size for size in range(1, ways + 1) if config.mlp_width % size == 0)
-    require(
-        nearest == ways,
-        f"mesh axis tensor={ways} does not divide the model's MLP width of {config.mlp_width}; "
-        f"the nearest that does is tensor={nearest}.",
-    )
+    decoder = replace(body.decoder, token_count=min(tokenizer.size, limit))
+    return Model(decoder, placement, tokenizer, folder)

@@ -12,12 +12,13 @@ from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.base.sizes import round_up
 from jaxrl4llm.models import attention, head
 from jaxrl4llm.models.attention import KV
-from jaxrl4llm.models.decoder import Decoder, unstack
-from jaxrl4llm.models.lora import merged
+from jaxrl4llm.models.decoder import Decoder
 from jaxrl4llm.rollout.results import ResultTokens
 from jaxrl4llm.rollout.sampling import Settings, draw, goes_on, settings_for
 from jaxrl4llm.rollout.sizing import EngineSizes
-from jaxrl4llm.sharding.rules import SLOTS, fitted, param_shardings, replicated
+from jaxrl4llm.rollout.weights import copy_for_sampling, sampler_weights
+from jaxrl4llm.sharding.room import bytes_per_device, program_bytes
+from jaxrl4llm.sharding.rules import SLOTS, fitted, replicated, with_shardings
 
 
 class Heads(NamedTuple):
@@ -65,9 +66,7 @@ class Engine:
         whole = replicated(self.mesh)
         state = self._shardings(self._empty_state)
         prompt_cache = self._shardings(self._empty_prompt_cache)
-        weights = jax.eval_shape(self._unstack, decoder.shapes())
-        placed = param_shardings(weights, self.mesh, fsdp=sizes.fsdp)
-        self._load = jax.jit(self._unstack, out_shardings=placed)
+        self._weights = sampler_weights(decoder)
         self._new_state = jax.jit(self._empty_state, out_shardings=state)
         self._new_prompt_cache = jax.jit(self._empty_prompt_cache, out_shardings=prompt_cache)
         self._embed = jax.jit(decoder.embed, out_shardings=whole)
@@ -93,7 +92,23 @@ class Engine:
 
     def load_params(self, params: Params) -> Params:
         """The engine's own copy of a learner's parameters, which survives their donation."""
-        return dict(self._load(params))
+        return copy_for_sampling(self.decoder, params)
+
+    def working_bytes(self) -> int:
+        """Compiles prefill and decoding, and says what they need besides the weights."""
+        whole = replicated(self.mesh)
+        state, cache = (
+            with_shardings(jax.eval_shape(build), self._shardings(build))
+            for build in (self._empty_state, self._empty_prompt_cache)
+        )
+        chunk = (1, self.sizes.prefill_chunk, self.decoder.config.width)
+        inputs = jax.ShapeDtypeStruct(chunk, jnp.float32, sharding=whole)
+        extend = self._extend.lower(self._weights, cache, inputs, np.int32(0), np.int32(0))
+        generate = self._generate.lower(self._weights, state, np.False_)
+        return max(
+            program_bytes(extend.compile(), self._weights) + bytes_per_device(state),
+            program_bytes(generate.compile(), self._weights) + bytes_per_device(cache),
+        )
 
     def init_decode_state(self) -> DecodeState:
         return DecodeState(*self._new_state())
@@ -151,9 +166,6 @@ class Engine:
         """Draws up to `tokens_per_dispatch` tokens a slot; `until_free` stops when one ends."""
         state, results = self._generate(params, decode_state, np.bool_(until_free))
         return state, results
-
-    def _unstack(self, params: Params) -> Params:
-        return dict(jax.tree.map(jnp.copy, unstack(merged(params), self.decoder.dtype)))
 
     def _empty_cache(self, rows: int, length: int) -> list[KV]:
         c = self.decoder.config

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +14,12 @@ from jaxrl4llm.base.records import EMBEDDED, Completion, Finish, Request, Reques
 from jaxrl4llm.base.sizes import round_up
 from jaxrl4llm.models.model import Model
 from jaxrl4llm.rollout.engine import Engine, ExistingPrefix, Prefix
+from jaxrl4llm.rollout.fitting import fit_engine
 from jaxrl4llm.rollout.results import ResultTokens, SlotData
 from jaxrl4llm.rollout.sampling import all_stop_ids, settings_for
-from jaxrl4llm.rollout.sizing import Rollout, choose_sizes
+from jaxrl4llm.rollout.sizing import Rollout
 from jaxrl4llm.rollout.stepping import BuildEngine
+from jaxrl4llm.sharding import hosts
 
 
 @dataclass
@@ -65,7 +68,8 @@ class Sampler:
     """Turns requests into completions, first come first served.
 
     Neighbouring requests with the same prompt share one prefill, and those that begin alike share
-    that beginning. A slot is refilled as soon as its reply ends.
+    that beginning. A slot is refilled as soon as its reply ends. The cache exists only while
+    replies are running.
 
     Args:
         model: What to sample from; `set_params` gives it weights.
@@ -86,17 +90,16 @@ class Sampler:
         rollout: Rollout = Rollout(),
         engine: BuildEngine = Engine,
     ) -> None:
-        sizes = choose_sizes(
-            model.decoder,
-            rollout,
-            replies=replies,
-            prompt_length=prompt_length,
-            max_new_tokens=max_new_tokens,
-        )
-        self.engine, self._build_engine = engine(model.decoder, sizes), engine
+        work = {
+            "replies": replies,
+            "prompt_length": prompt_length,
+            "max_new_tokens": max_new_tokens,
+        }
+        self.engine, self._build_engine = fit_engine(model, rollout, work, engine), engine
         self._engines, self._usual = {self.engine.sizes: self.engine}, self.engine.sizes
+        self.enrolled = hosts.enrol(self)
         self._stop_ids, self._decode = model.tokenizer.stop_ids, model.tokenizer.decode_reply
-        self._state = self.engine.init_decode_state()
+        self._state: Any = None
         self._params: Params = {}
         self._version = 0
         self._waiting: deque[_Reply] = deque()
@@ -112,6 +115,7 @@ class Sampler:
         self._params, self._prefilled = {}, None  # Freed first, so that two copies never coexist.
         self._params, self._version = self.engine.load_params(params), version
 
+    @hosts.mirrored
     def reserve(self, prompt_length: int) -> None:
         """Makes room for a longer prompt than it was built for, or goes back to its usual size."""
         sizes = self._usual
@@ -123,9 +127,7 @@ class Sampler:
             require(not self.busy, "the sampler has unfinished requests; step or abort them first.")
             if sizes not in self._engines:
                 self._engines[sizes] = self._build_engine(self.engine.decoder, sizes)
-            del self._state
             self.engine, self._prefilled = self._engines[sizes], None
-            self._state = self.engine.init_decode_state()
 
     def next_logits(self, prompts: Iterable[tuple[int, ...]]) -> list[np.ndarray]:
         """`[V]` for the token after each prompt. Nothing is decoded."""
@@ -133,23 +135,27 @@ class Sampler:
         requests = [self._reply_to(Request((), prompt, Sampling(1))).request for prompt in prompts]
         return [np.asarray(self._start([request])[0].logits)[0] for request in requests]
 
+    @hosts.mirrored
     def submit(self, request: Request) -> None:
         if not self.busy:  # So that rounding does not depend on what an earlier batch left.
             self._prefilled = None
         self._waiting.append(self._reply_to(request))
 
+    @hosts.mirrored
     def abort(self, request_id: RequestId) -> Completion:
         """Withdraws a request and returns what it has so far."""
         for slot, reply in self._running.items():
             if reply.request.id == request_id:
                 self._state = self.engine.release(self._state, slot)
-                return self._running.pop(slot).completion("abort")
+                return self._end({slot: "abort"})[0]
         for reply in self._waiting:
             if reply.request.id == request_id:
                 self._waiting.remove(reply)
+                self._end({})
                 return reply.completion("abort")
         raise KeyError(f"request {request_id} is neither waiting nor running")
 
+    @hosts.mirrored
     def step(self) -> list[Completion]:
         """Fills the free slots, decodes a few tokens, and returns the replies that ended."""
         require(self._params, "the sampler has no weights; call set_params(params) first.")
@@ -168,7 +174,7 @@ class Sampler:
             if reply.cut_at_stop_string(self._decode):
                 self._state = self.engine.release(self._state, slot)
         ended = {slot: end for slot, reply in self._running.items() if (end := reply.finish())}
-        return [self._running.pop(slot).completion(end) for slot, end in ended.items()]
+        return self._end(ended)
 
     def complete(self, requests: Iterable[Request]) -> list[Completion]:
         """Draws all of `requests` on an idle sampler, and returns them in the same order."""
@@ -179,6 +185,12 @@ class Sampler:
         while self.busy:
             self.step()
         return [reply.completion(reply.finish() or "abort") for reply in replies]
+
+    def _end(self, ends: dict[int, Finish]) -> list[Completion]:
+        completions = [self._running.pop(slot).completion(end) for slot, end in ends.items()]
+        if not self.busy:  # The learner gets the cache's memory.
+            self._state = self._prefilled = None
+        return completions
 
     def _reply_to(self, request: Request) -> _Reply:
         sizes, length = self.engine.sizes, len(request.prompt)
@@ -202,6 +214,8 @@ class Sampler:
         sizes = self.engine.sizes
         free = [slot for slot in range(sizes.slots) if slot not in self._running]
         firsts = []
+        if self._waiting and self._state is None:
+            self._state = self.engine.init_decode_state()
         while free and self._waiting:
             siblings = self._next_siblings(min(len(free), sizes.fanout))
             slots, free = free[: len(siblings)], free[len(siblings) :]

@@ -1,39 +1,85 @@
-"""Builds the data/fsdp/tensor mesh from a text such as `data=2,fsdp=2,tensor=2`."""
+"""Meshes, and the layouts that suit a model."""
 
-import logging
 import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import jax
+import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
-from jaxrl4llm.base.errors import UsageError, require, unknown
+from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.sizes import host_memory
+from jaxrl4llm.sharding import hosts
 
+# From the one that communicates least to the one that needs the nearest devices.
 AXES = ("data", "fsdp", "expert", "sequence", "tensor")
-_log = logging.getLogger(__name__)
+# Beyond this, showing every token to every device costs more than gathering experts would.
+_MOST_EXPERT_WAYS = 8
+# Shares of a device: for the layers' inputs that a backward pass keeps, and a sampler's weights.
+_ROW_SHARE = 0.15
+_SAMPLER_SHARE = 0.15
 
 
-def make_mesh(spec: str | None = None) -> Mesh:
-    """The mesh that `spec` names. Without one, weights and rows are split over every device."""
-    devices = jax.devices()
-    sizes = _parse(spec) if spec else {"fsdp": len(devices)}
+@dataclass(frozen=True)
+class Dimensions:
+    """What a layout must know of a model. `weight_bytes` are those of a sampler's copy."""
+
+    width: int
+    mlp_width: int
+    layers: int
+    kv_heads: int
+    experts: int | None
+    weight_bytes: int
+
+
+def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any], *, arrange: bool = False) -> Mesh:
+    """With `arrange`, devices are reordered so that axes follow a TPU slice's links."""
     shape = tuple(sizes.get(axis, 1) for axis in AXES)
-    needed = math.prod(shape)
-    if needed > len(devices):
-        raise UsageError(
-            f"mesh {spec!r} needs {needed} devices but JAX sees {len(devices)} "
-            f"({devices[0].platform}). The nearest that fits is "
-            f"{_shrunk(sizes, len(devices))!r}; or leave the mesh out."
-        )
-    if needed < len(devices):
-        _log.warning("mesh %r uses %d of %d devices.", spec, needed, len(devices))
-    grid = mesh_utils.create_device_mesh(shape, devices[:needed], allow_split_physical_axes=True)
+    grid = np.array(devices).reshape(shape)
+    if arrange:
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
+def training_layout(model: Dimensions, devices: Sequence[Any], tokens: int) -> dict[str, int]:
+    """Weights are stored over all devices, and a row of `tokens` is split only if it must be."""
+    count = len(devices)
+    expert = math.gcd(count, model.experts or 1, _MOST_EXPERT_WAYS)
+    kept = 4 * model.layers * model.width * tokens
+    sequence = _fewest_ways(kept, _ROW_SHARE * _memory(devices), count // expert)
+    fsdp = math.gcd(count // expert // sequence, model.width)
+    data = count // expert // sequence // fsdp
+    return {"data": data, "fsdp": fsdp, "expert": expert, "sequence": sequence}
+
+
+def sampling_layout(model: Dimensions, devices: Sequence[Any]) -> dict[str, int]:
+    """As many replicas as memory allows, since decoding gains little from being split."""
+    count, room = len(devices), _SAMPLER_SHARE * _memory(devices)
+    expert = _fewest_ways(model.weight_bytes, room, math.gcd(count, model.experts or 1))
+    most = math.gcd(count // expert, model.kv_heads, model.mlp_width)
+    tensor = _fewest_ways(model.weight_bytes / expert, room, most)
+    return {"fsdp": count // expert // tensor, "expert": expert, "tensor": tensor}
+
+
+def check_layout(sizes: Mapping[str, int], model: Dimensions) -> None:
+    """Heads that `tensor` does not divide are computed whole. These two have no such way out."""
+    for axis, size, noun in (
+        ("tensor", model.mlp_width, f"MLP width of {model.mlp_width}"),
+        ("expert", model.experts or 0, f"{model.experts} experts"),
+    ):
+        ways = sizes.get(axis, 1)
+        nearest = max(fewer for fewer in range(1, ways + 1) if size % fewer == 0)
+        require(
+            nearest == ways,
+            f"mesh axis {axis}={ways} does not divide the model's {noun}; the nearest that does "
+            f"is {axis}={nearest}.",
+        )
+
+
 def describe(mesh: Mesh) -> str:
-    return ",".join(f"{axis}={size}" for axis, size in mesh.shape.items())
+    return ",".join(f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1) or "data=1"
 
 
 def row_shards(mesh: Mesh) -> int:
@@ -52,27 +98,19 @@ def on_cpu(mesh: Mesh) -> bool:
 
 def device_memory(mesh: Mesh) -> int:
     """Bytes per device: the total, not what is free, so that sizes chosen from it repeat."""
-    if limit := (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"):
-        return int(limit)
-    return host_memory() // mesh.size
+    return _memory(list(mesh.devices.flat))
 
 
-def _parse(spec: str) -> dict[str, int]:
-    sizes: dict[str, int] = {}
-    for part in spec.split(","):
-        axis, _, size = (piece.strip() for piece in part.partition("="))
-        require(
-            size.isdecimal() and int(size) > 0 and axis not in sizes,
-            f"cannot read {part!r} in mesh {spec!r}; give each axis one positive size, "
-            "as in 'data=2,fsdp=2,tensor=2'.",
-        )
-        if axis not in AXES:
-            raise unknown("mesh axis", axis, AXES)
-        sizes[axis] = int(size)
-    return sizes
+def _memory(devices: Sequence[Any]) -> int:
+    device = next((one for one in devices if one in one.client.local_devices()), None)
+    if device is None:  # One of a slice that is only compiled for.
+        return int(devices[0].device_memory_bytes_limit)
+    limit = (device.memory_stats() or {}).get("bytes_limit")
+    sharing = sum(one.process_index == device.process_index for one in devices)
+    # Hosts must choose the same sizes, though their figures may differ a little.
+    return hosts.agreed(device.platform, limit or host_memory()) // (1 if limit else sharing)
 
 
-def _shrunk(sizes: dict[str, int], devices: int) -> str:
-    tensor = math.gcd(sizes.get("tensor", 1), devices)
-    data = math.gcd(sizes.get("data", 1), devices // tensor)
-    return f"data={data},fsdp={devices // tensor // data},tensor={tensor}"
+def _fewest_ways(size: float, room: float, most: int) -> int:
+    """The least divisor of `most` that makes `size` fit, or else `most`."""
+    return next((n for n in range(1, most) if most % n == 0 and size / n <= room), most)

@@ -6,13 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxrl4llm.sharding.rules import replicated
+from jaxrl4llm.sharding.rules import param_shardings, replicated
 
 # A shard: the indices that it holds of each dimension.
 Spans = tuple[range, ...]
+# Stacked layers of more bytes than this travel one by one.
+_MOST_GATHERED = 2**30
 
 
 def assemble(like: jax.ShapeDtypeStruct, read: Callable[[Spans], Any]) -> jax.Array:
@@ -26,6 +29,11 @@ def assemble(like: jax.ShapeDtypeStruct, read: Callable[[Spans], Any]) -> jax.Ar
         shard = read(spans)
         shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
+
+
+def from_host(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
+    """Every host has the same `array`. Unlike `jax.device_put`, this does not compare them."""
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
 def in_step(one: Mesh, other: Mesh) -> bool:
@@ -42,11 +50,28 @@ def move(tree: Any, shardings: Any) -> Any:
     """
 
     def one(array: jax.Array, target: NamedSharding) -> jax.Array:
+        if array.nbytes > _MOST_GATHERED and array.ndim > 2 and not any(target.spec[:1]):
+            layer = NamedSharding(target.mesh, PartitionSpec(*target.spec[1:]))
+            layers = [one(array[index], layer) for index in range(len(array))]
+            return jnp.asarray(jax.jit(jnp.stack, out_shardings=target)(layers))
         whole = _gathered(array)
         like = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=target)
         return assemble(like, lambda spans: _cut(whole, tuple(map(len, spans)), _corner(spans)))
 
     return jax.tree.map(one, tree, shardings)
+
+
+def mesh_of(tree: Any) -> Mesh | None:
+    """That of its first array, unless the array is on the host or was made without one."""
+    sharding = getattr(jax.tree.leaves(tree)[0], "sharding", None)
+    return sharding.mesh if isinstance(sharding, NamedSharding) else None  # type: ignore[return-value]
+
+
+def stored_on(mesh: Mesh, params: Any) -> Any:
+    """The same parameters if they are there already, or else a copy."""
+    return (
+        params if mesh_of(params) in (mesh, None) else move(params, param_shardings(params, mesh))
+    )
 
 
 def to_host(array: jax.Array) -> np.ndarray:

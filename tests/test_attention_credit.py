@@ -17,8 +17,9 @@ from jaxrl4llm.cli.main import main
 from jaxrl4llm.learner.attention import Reading, waad_and_fai
 from jaxrl4llm.learner.packing import Layout, micro_shapes
 from jaxrl4llm.learner.passes import PolicyPasses, PolicyProbe
-from jaxrl4llm.learner.settings import choose_layout
+from jaxrl4llm.learner.settings import layout_options
 from jaxrl4llm.models.attention_sums import summing
+from jaxrl4llm.sharding.room import Room
 from tests import tiny
 from tests.support import ONE_DEVICE, random_groups, reply, unpacked_hidden
 
@@ -51,9 +52,9 @@ def from_whole_maps(policy):
 def test_packed_scores_equal_those_from_whole_attention_maps(deep, mesh, row_length):
     policy = jaxrl4llm.load(deep, mesh=mesh)
     layout = partial(
-        choose_layout, policy.model.decoder, Updates(optax.sgd(1), row_length=row_length)
+        layout_options, policy.model.decoder, Updates(optax.sgd(1), row_length=row_length)
     )
-    got = PolicyProbe(PolicyPasses(policy.model.decoder, layout), policy.params).attention(
+    got = PolicyProbe(PolicyPasses(policy.model.decoder, Room(), layout), policy.params).attention(
         BATCH, **READING
     )
     np.testing.assert_allclose(

@@ -114,7 +114,7 @@ def test_check_rehearses_a_run_and_writes_nothing(cli, flags, tmp_path):
         ("grpo", {"lr": "nan"}, "learning rate is nan"),
         ("grpo", {"dtype": "bf16"}, "bfloat16"),
         ("grpo", {"max_new_tokens": 243}, "line 3: the prompt has 14 tokens.*tokens to 242"),
-        ("grpo", {"mesh": "data=4,tensor=4"}, "16 devices.*'data=2,fsdp=1,tensor=4'"),
+        ("grpo", {"mesh": "data=4,tensor=4"}, "16 devices.*'data=2,tensor=4'"),
         ("grpo", {"mesh": "tensr=2"}, "Did you mean 'tensor'"),
         ("grpo", {"mesh": "data=0"}, "positive size"),
         ("grpo", {"mesh": "tensor=5"}, "nearest that does is tensor=4"),

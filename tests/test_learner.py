@@ -29,7 +29,7 @@ from tests.support import (
     unpacked_logp,
 )
 
-SHAPE = BatchShape(prompt_length=24)
+SHAPE = BatchShape(groups=4, rows=16, prompt_length=24, reply_length=40)
 GROUPS = random_groups()
 BATCH = collate(GROUPS, SHAPE)
 
@@ -68,7 +68,7 @@ def test_packed_update_equals_unpacked(policy, one_micro_batch):
 
 def test_many_micro_batches_equal_one(policy, one_micro_batch):
     for row_length, counts in [(512, [1]), (64, range(6, 17))]:
-        layout = learner(policy.model, row_length=row_length).layout(BATCH)
+        layout = learner(policy.model, row_length=row_length).prepare(SHAPE)
         assert len(pack(BATCH, BATCH.valid, layout)) in counts
     assert_trees_close(step(policy, row_length=64, remat=True), one_micro_batch)
 
@@ -78,7 +78,7 @@ def test_rows_of_several_lengths_equal_one_and_all_compile_at_once(
 ):
     monkeypatch.setattr("jaxrl4llm.learner.settings._TINY", 0)
     trainer = learner(policy.model, row_length=192)
-    assert trainer.layout(BATCH).lengths == (64, 128, 192)
+    assert trainer.prepare(SHAPE).lengths == (64, 128, 192)
     state, metrics = trainer.update(trainer.init(policy.params), BATCH)
     assert_trees_close((state.params, metrics), one_micro_batch)
     with compilations() as names:

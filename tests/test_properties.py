@@ -186,7 +186,9 @@ def test_micro_batches_and_padding_change_no_gradient(logp, old, gain, mask, agg
 def test_sharding_and_vmap_change_no_gradient(loss):
     inputs = [*np.random.default_rng(0).normal(size=(3, B, T)), np.tri(B, T, -1)]
     gradient = jax.grad(partial(loss, agg="seq_mean_token_mean"))
-    sharded = jax.device_put(inputs, NamedSharding(make_mesh("data=4"), PartitionSpec("data")))
+    sharded = jax.device_put(
+        inputs, NamedSharding(make_mesh({"data": 4}, jax.devices()[:4]), PartitionSpec("data"))
+    )
     close(jax.jit(gradient)(*sharded), gradient(*inputs))
     close(jax.jit(jax.vmap(gradient))(*(x[None] for x in inputs))[0], gradient(*inputs))
 

@@ -88,8 +88,9 @@ def test_eight_devices_sample_what_one_does(model_folder, completions):
     assert_same_replies(sampler_for(sharded).complete(REQUESTS), completions)
 
 
-def test_no_setting_or_prompt_length_compiles_anything(policy, sampler):
+def test_no_setting_or_prompt_length_compiles_anything(policy):
     with compilations() as warm_up:
+        sampler = sampler_for(policy)
         sampler.complete(REQUESTS[:1])
     with compilations() as later:
         sampler.set_params(policy.params, 1)

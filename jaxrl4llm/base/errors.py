@@ -1,4 +1,4 @@
-"""The two kinds of failure that are reported without a traceback."""
+"""The kinds of failure that are reported without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,14 @@ class UsageError(ValueError):
 
 class RunFailed(RuntimeError):
     """A run that started and cannot usefully go on."""
+
+
+class HostFailed(RuntimeError):
+    """Another host has failed or died, so nothing more can be done together, not even a save."""
+
+
+class Interrupted(BaseException):
+    """Answers a signal. Like KeyboardInterrupt, no `except Exception` swallows it."""
 
 
 def unknown(kind: str, name: str, choices: Iterable[str], advice: str = "") -> UsageError:

@@ -200,3 +200,8 @@ class Group:
     @property
     def turns(self) -> list[Turn]:
         return [turn for trajectory in self.trajectories for turn in trajectory.turns]
+
+
+def without_rows(groups: Sequence[Group]) -> list[Group]:
+    """What another host needs of them. A row may hold any object of the user's."""
+    return [replace(group, task=replace(group.task, row={})) for group in groups]

@@ -4,9 +4,11 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
+from typing import NoReturn
 
-from jaxrl4llm.base.errors import RunFailed, UsageError
+from jaxrl4llm.base.errors import HostFailed, RunFailed, UsageError
 from jaxrl4llm.base.text import printable
 from jaxrl4llm.cli.arguments import parse
 
@@ -28,9 +30,32 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As when piped into `head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (UsageError, RunFailed, OSError) as error:
+    except (UsageError, RunFailed, OSError, HostFailed) as error:
         print(printable(f"error: {error}"), file=sys.stderr)
+        if isinstance(error, OSError | HostFailed) and _among_hosts():
+            _leave()
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except Exception:
+        if not _among_hosts():
+            raise
+        traceback.print_exc()
+        _leave()
     return 0
+
+
+def _among_hosts() -> bool:
+    hosts = sys.modules.get("jaxrl4llm.sharding.hosts")
+    return bool(hosts and hosts.several())
+
+
+def _leave() -> NoReturn:
+    """An orderly exit would wait for the other hosts, which are waiting for this one."""
+    print(
+        "error: a host has failed, so all stop. Run the same command on each to resume from the "
+        "last checkpoint.",
+        file=sys.stderr,
+        flush=True,
+    )
+    os._exit(1)

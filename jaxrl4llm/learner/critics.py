@@ -13,19 +13,22 @@ from jaxrl4llm.base.protocols import Params, Poll
 from jaxrl4llm.learner import scoring, steps
 from jaxrl4llm.learner.descent import Descent
 from jaxrl4llm.learner.passes import Pass
-from jaxrl4llm.learner.settings import Updates, check_optimizer, choose_layout
+from jaxrl4llm.learner.settings import Updates, check_optimizer, layout_options
 from jaxrl4llm.learner.steps import Weights
 from jaxrl4llm.learner.tally import Tally
-from jaxrl4llm.models.decoder import parameter_count
+from jaxrl4llm.models.body import Body
 from jaxrl4llm.models.model import Model
 from jaxrl4llm.models.value_head import new_critic
+from jaxrl4llm.sharding.room import bytes_per_device
+from jaxrl4llm.sharding.transfer import stored_on
 
 
-def check_critics(critics: Critics, policy: Model, model: Model) -> None:
+def check_critics(critics: Critics, policy: Body, model: Body) -> None:
     """`model` is what the critics are cut from."""
     check_optimizer("Critics.optimizer", critics.optimizer)
     require(
-        model.tokenizer.vocabulary == policy.tokenizer.vocabulary,
+        not (isinstance(policy, Model) and isinstance(model, Model))
+        or model.tokenizer.vocabulary == policy.tokenizer.vocabulary,
         f"the critic {critics.model} has another tokenizer than the policy, but it must read the "
         "policy's tokens; choose a --critic of the same family.",
     )
@@ -41,28 +44,42 @@ class CriticTeam:
 
     Attributes:
         shapes: Each critic's `Weights` as shapes with shardings.
-        size: The parameters of all together.
     """
 
-    def __init__(self, critics: Critics, policy: Model, model: Model, updates: Updates) -> None:
+    def __init__(self, critics: Critics, policy: Body, model: Body, updates: Updates) -> None:
         check_critics(critics, policy, model)
-        layers = critics.layers or model.decoder.config.layers
-        decoder = replace(model.decoder, config=replace(model.decoder.config, layers=layers))
+        decoder, room = model.decoder_for("critic"), policy.placement.room
+        layers = critics.layers or decoder.config.layers
+        decoder = replace(decoder, config=replace(decoder.config, layers=layers))
+        self._mesh, layouts = decoder.mesh, partial(layout_options, decoder, updates)
         self._new = jax.jit(lambda params, key: new_critic(params, layers, key))
-        params = jax.eval_shape(self._new, model.decoder.shapes(), jax.random.key(0))
-        objective = partial(steps.critic_loss, decoder, critics)
         self._descent = Descent(
-            objective, params, decoder.mesh, critics.optimizer, updates.max_grad_norm
+            "a critic's update",
+            partial(steps.critic_loss, decoder, critics),
+            jax.eval_shape(self._new, decoder.shapes(), jax.random.key(0)),
+            decoder.mesh,
+            room,
+            layouts,
+            critics.optimizer,
+            updates.max_grad_norm,
         )
         self.shapes = (self._descent.shapes,) * critics.count
-        self.size = critics.count * parameter_count(params)
-        beside = parameter_count(policy.decoder.shapes()) + self.size - parameter_count(params)
-        self._layout = partial(choose_layout, decoder, updates, beside=beside)
-        self._values = Pass(decoder, partial(scoring.values, decoder), self._layout)
+        room.hold("critics", decoder.mesh, bytes_per_device(self.shapes))
+        function = partial(scoring.values, decoder)
+        self._values = Pass("a critic's forward pass", decoder.mesh, room, function, layouts)
 
     def init(self, params: Params, seed: int) -> tuple[Weights, ...]:
         keys = jax.random.split(jax.random.key(np.uint32(seed)), len(self.shapes))
-        return tuple(self._descent.init(self._new(params, key)) for key in keys)
+        return tuple(
+            self._descent.init(stored_on(self._mesh, self._new(params, key))) for key in keys
+        )
+
+    def prepare(self, batch: Batch) -> None:
+        """Compiles for a batch that has `values` and `returns`."""
+        batch = _text_only(batch)
+        self._values.prepare(self._descent.shapes.params, batch)
+        self._descent.prepare(_targets(batch, 0))
+        self._descent.check_optimizer_fits()
 
     def values(self, team: tuple[Weights, ...], batch: Batch, poll: Poll) -> np.ndarray:
         """`[B, K, T]`."""
@@ -72,15 +89,9 @@ class CriticTeam:
     def update(self, team: tuple[Weights, ...], batch: Batch, tally: Tally) -> tuple[Weights, ...]:
         batch, shards, updated = _text_only(batch), deal(batch, len(team)), []
         for k, critic in enumerate(team):
-            own = batch.keep(shards == k)
-            columns = {
-                "old_values": batch["values"][:, k],
-                "returns": batch["returns"],
-                "weights": own.mask.astype(np.float32) / max(int(own.mask.sum()), 1),
-            }
+            own = _targets(batch.keep(shards == k), k)
             if own.valid.any():
-                own = replace(own, derived=columns)
-                critic = self._descent.update(critic, own, own.valid, self._layout(own), tally)
+                critic = self._descent.update(critic, own, own.valid, tally)
             updated.append(critic)
         return tuple(updated)
 
@@ -95,6 +106,15 @@ def deal(batch: Batch, count: int) -> np.ndarray:
         rows = np.flatnonzero((batch.group_ids == group) & batch.valid)
         shards[rows] = np.arange(len(rows)) % count
     return shards
+
+
+def _targets(batch: Batch, critic: int) -> Batch:
+    columns = {
+        "old_values": batch["values"][:, critic],
+        "returns": batch["returns"],
+        "weights": batch.mask.astype(np.float32) / max(int(batch.mask.sum()), 1),
+    }
+    return replace(batch, derived=columns)
 
 
 def _text_only(batch: Batch) -> Batch:

@@ -12,10 +12,11 @@ from jax.sharding import Mesh
 from jaxrl4llm.base.batch import Batch
 from jaxrl4llm.base.protocols import Params, Poll, no_poll
 from jaxrl4llm.learner import steps
-from jaxrl4llm.learner.packing import Layout, pack
-from jaxrl4llm.learner.programs import Programs
+from jaxrl4llm.learner.packing import pack
+from jaxrl4llm.learner.programs import Ladder, Layouts, Programs
 from jaxrl4llm.learner.steps import Join, Objective, Weights
 from jaxrl4llm.learner.tally import Tally
+from jaxrl4llm.sharding.room import Room, program_bytes
 from jaxrl4llm.sharding.rules import param_shardings, placed_shapes, replicated
 
 
@@ -28,9 +29,12 @@ class Descent:
 
     def __init__(
         self,
+        phase: str,
         objective: Objective,
         params: Params,
         mesh: Mesh,
+        room: Room,
+        layouts: Layouts,
         optimizer: optax.GradientTransformation,
         max_norm: float | None,
         join: Join = lambda frozen, params: params,
@@ -41,6 +45,7 @@ class Descent:
         shapes = jax.eval_shape(initial, params)
         placed, whole = param_shardings(shapes, mesh), replicated(mesh)
         self.shapes: Weights = placed_shapes(shapes, mesh)
+        self._phase, self._mesh, self._room, self._layouts = phase, mesh, room, layouts
         self._init = jax.jit(initial, out_shardings=placed)
         self._zeros = jax.jit(partial(jax.tree.map, jnp.zeros_like), out_shardings=placed.params)
         accumulate = jax.jit(
@@ -49,8 +54,9 @@ class Descent:
             donate_argnums=2,
             out_shardings=(placed.params, whole),
         )
-        self._accumulate = Programs(accumulate, mesh)
-        self._measure = Programs(jax.jit(objective, static_argnums=0, out_shardings=whole), mesh)
+        self._accumulate = Programs(phase, accumulate, mesh, room)
+        measure = jax.jit(objective, static_argnums=0, out_shardings=whole)
+        self._measure = Programs("measuring the loss", measure, mesh, room)
         self._apply = jax.jit(
             partial(steps.apply, optimizer, max_norm),
             donate_argnums=0,
@@ -61,21 +67,30 @@ class Descent:
         """With its own copy of `params`."""
         return Weights(*self._init(params))
 
+    def prepare(self, batch: Batch, frozen: Params | None = None) -> Ladder:
+        params = self.shapes.params
+        layouts, held = self._layouts(batch), (params, frozen)
+        return self._accumulate.prepare(layouts, batch, params, params, frozen, held=held)
+
+    def check_optimizer_fits(self) -> None:
+        def need(_: None) -> int:
+            compiled = self._apply.lower(self.shapes, self.shapes.params).compile()
+            return program_bytes(compiled, held=self.shapes)
+
+        self._room.fit(f"applying {self._phase}", self._mesh, [None], need, ", or --lora-rank")
+
     def update(
         self,
         weights: Weights,
         batch: Batch,
         rows: np.ndarray,
-        layout: Layout,
         tally: Tally,
         poll: Poll = no_poll,
         frozen: Params | None = None,
     ) -> Weights:
         """One update from the `[B]` selection. It consumes `weights`, unless `poll` raises."""
-        run = self._accumulate.prepare(
-            layout, batch, self.shapes.params, self.shapes.params, frozen
-        )
-        micros, loss = pack(batch, rows, layout), 0.0
+        run = self.prepare(batch, frozen)
+        micros, loss = pack(batch, rows, run.layout), 0.0
         grads = self._zeros(weights.params)
         for done, micro in enumerate(micros):
             poll(done / len(micros))
@@ -86,13 +101,11 @@ class Descent:
         tally.add_update(loss, float(norm))
         return weights
 
-    def measure(
-        self, params: Params, batch: Batch, layout: Layout, tally: Tally, poll: Poll
-    ) -> None:
+    def measure(self, params: Params, batch: Batch, tally: Tally, poll: Poll) -> None:
         """Adds the batch's loss to `tally`, without a gradient. `params` are the whole model's."""
-        layout = layout._replace(lengths=(layout.length,))
-        run = self._measure.prepare(layout, batch, params)
-        micros, loss = pack(batch, batch.valid, layout), 0.0
+        layouts = [layout._replace(lengths=(layout.length,)) for layout in self._layouts(batch)]
+        run = self._measure.prepare(layouts, batch, params, held=params)
+        micros, loss = pack(batch, batch.valid, run.layout), 0.0
         for done, micro in enumerate(micros):
             poll(done / len(micros))
             loss += _count(run(micro, params), tally)

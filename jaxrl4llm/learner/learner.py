@@ -10,19 +10,22 @@ import numpy as np
 
 from jaxrl4llm.algorithms import Algorithm
 from jaxrl4llm.base.batch import Batch
+from jaxrl4llm.base.collation import BatchShape, collate
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.protocols import Params, Poll, no_poll
 from jaxrl4llm.base.records import GIVEN
 from jaxrl4llm.learner import steps
 from jaxrl4llm.learner.critics import CriticTeam
 from jaxrl4llm.learner.descent import Descent
-from jaxrl4llm.learner.needs import find_needs
-from jaxrl4llm.learner.passes import PolicyPasses, PolicyProbe
-from jaxrl4llm.learner.settings import Updates, choose_layout
+from jaxrl4llm.learner.needs import blank_columns, find_needs
+from jaxrl4llm.learner.packing import Layout
+from jaxrl4llm.learner.passes import PolicyPasses, PolicyProbe, logp_pass
+from jaxrl4llm.learner.settings import Updates, layout_options
 from jaxrl4llm.learner.steps import Weights
 from jaxrl4llm.learner.tally import Metrics, Tally
+from jaxrl4llm.models.body import Body
 from jaxrl4llm.models.lora import Lora, merged
-from jaxrl4llm.models.model import Model
+from jaxrl4llm.sharding.room import bytes_per_device
 from jaxrl4llm.sharding.rules import placed_shapes
 
 Seed = int | tuple[int, ...]
@@ -58,10 +61,11 @@ class Learner:
     Attributes:
         needs: What the algorithm reads; `needs.reference` says whether `update` wants one.
         state_shapes: The `TrainState`, with shapes and shardings in place of device arrays.
+        reference_shapes: Likewise the reference. One that lies elsewhere is copied at every step.
     """
 
     def __init__(
-        self, model: Model, algorithm: Algorithm, updates: Updates, *, critic: Model | None = None
+        self, model: Body, algorithm: Algorithm, updates: Updates, *, critic: Body | None = None
     ) -> None:
         decoder, critics = model.decoder, algorithm.critics
         self._algorithm, self._updates, self.needs = algorithm, updates, find_needs(algorithm)
@@ -70,18 +74,23 @@ class Learner:
             "Critics.model is for `train`; give a Learner that model as critic=load(...).model.",
         )
         self._team = CriticTeam(critics, model, critic or model, updates) if critics else None
-        layout = partial(
-            choose_layout, decoder, updates, beside=self._team.size if self._team else 0
-        )
-        self.layout = partial(layout, whole_groups=algorithm.compares_rows)
-        self._passes = PolicyPasses(decoder, layout)
-        objective = partial(steps.policy_loss, decoder, algorithm)
+        room, layouts = model.placement.room, partial(layout_options, decoder, updates)
+        self._passes = PolicyPasses(decoder, room, layouts)
+        anchor = model.decoder_for("reference")
+        self._reference_pass = self._passes.logp
+        if anchor != decoder:
+            own = partial(layout_options, anchor, updates)
+            self._reference_pass = logp_pass("the reference's pass", anchor, room, own)
+        self.reference_shapes = placed_shapes(anchor.shapes(), anchor.mesh)
         rank = updates.lora_rank
         self._lora = Lora(decoder, rank, updates.lora_alpha) if rank else None
         self._policy = Descent(
-            objective,
+            "the update",
+            partial(steps.policy_loss, decoder, algorithm),
             (self._lora or decoder).shapes(),
             decoder.mesh,
+            room,
+            partial(layouts, whole_groups=algorithm.compares_rows),
             updates.optimizer,
             updates.max_grad_norm,
             self._join,
@@ -91,6 +100,32 @@ class Learner:
         team, memory = self._team.shapes if self._team else (), algorithm.initial_memory()
         frozen = placed_shapes(decoder.shapes(), decoder.mesh) if rank else None
         self.state_shapes = TrainState(*self._policy.shapes, team, jax.device_get(memory), frozen)
+        room.hold("weights", decoder.mesh, bytes_per_device((self.state_shapes.params, frozen)))
+        room.hold("optimiser", decoder.mesh, bytes_per_device(self.state_shapes.opt_state))
+        if self.needs.reference and not (rank and anchor == decoder):
+            room.hold("reference", anchor.mesh, bytes_per_device(self.reference_shapes))
+
+    def prepare(self, shape: BatchShape, *, sampled: bool = True) -> Layout:
+        """Compiles what `update` will run, so that a step which cannot fit is refused now.
+
+        Build the sampler first, since what it keeps decides how much is left.
+        """
+        provided = self.needs.columns
+        if self._needs_old_logp(sampled) and "old_logp" not in provided:
+            provided += ("old_logp",)
+        batch, state = (
+            blank_columns(self._algorithm, collate([], shape), provided),
+            self.state_shapes,
+        )
+        self._policy.check_optimizer_fits()
+        layout = self._policy.prepare(self._weigh(batch), state.frozen).layout
+        if "old_logp" in provided:
+            self._passes.logp.prepare(jax.eval_shape(self.policy, state), batch)
+        if self.needs.reference:
+            self._reference_pass.prepare(self.reference_shapes, batch)
+        if self._team:
+            self._team.prepare(batch)
+        return layout
 
     def init(self, params: Params, *, critic: Params | None = None, seed: int = 0) -> TrainState:
         """A state with its own copy of `params`, which stay usable, as a reference for example.
@@ -137,18 +172,12 @@ class Learner:
             The new state, and means over the updates and over the tokens that were computed.
             What was not measured, because no row was valid, is `None`.
         """
-        several = self._updates.epochs * self._updates.minibatches > 1
-        # Sampled tokens need it for `logp_gap`, if for nothing else.
-        wants_old = self.needs.old_logp_in_loss or (batch.mask & (batch.versions != GIVEN)).any()
-        batch, memory, metrics = self._credit(
-            state, batch, reference, seed, poll, several and wants_old
-        )
+        with_old = self._needs_old_logp((batch.mask & (batch.versions != GIVEN)).any())
+        batch, memory, metrics = self._credit(state, batch, reference, seed, poll, with_old)
         policy, tally = Weights(state.params, state.opt_state), Tally()
         for minibatch in self._minibatches(batch, seed):
-            rows, layout = self._rows_that_matter(minibatch), self.layout(batch)
-            policy = self._policy.update(
-                policy, self._weigh(minibatch), rows, layout, tally, poll, state.frozen
-            )
+            rows, weighed = self._rows_that_matter(minibatch), self._weigh(minibatch)
+            policy = self._policy.update(policy, weighed, rows, tally, poll, state.frozen)
             poll = no_poll
         critics, learned = self._teach_critics(state.critics, batch, seed)
         metrics |= tally.means("loss", "grad_norm", "entropy", "logp_gap") | learned
@@ -181,10 +210,13 @@ class Learner:
     ) -> Metrics:
         """The batch's loss and what its terms log, with no update."""
         batch, tally = self._credit(state, batch, reference, 0, poll)[0], Tally()
-        self._policy.measure(
-            self.policy(state), self._weigh(batch), self.layout(batch), tally, poll
-        )
+        self._policy.measure(self.policy(state), self._weigh(batch), tally, poll)
         return tally.means()
+
+    def _needs_old_logp(self, sampled: bool) -> bool:
+        """Once the weights have moved. Sampled tokens need it for `logp_gap`, at the least."""
+        several = self._updates.epochs * self._updates.minibatches > 1
+        return several and bool(self.needs.old_logp_in_loss or sampled)
 
     def _join(self, frozen: Params | None, params: Params) -> Params:
         return self._lora.attach(frozen or {}, params) if self._lora else params
@@ -206,7 +238,7 @@ class Learner:
         if self.needs.reference:
             reference = reference or state.frozen
             require(reference, "the algorithm reads ref_logp; pass update(..., reference=params).")
-            columns["ref_logp"] = self._passes.logp(reference or {}, batch, poll)
+            columns["ref_logp"] = self._reference_pass(reference or {}, batch, poll)
         if with_old_logp or "old_logp" in needed:
             columns["old_logp"] = probe.logp(batch)
         if "noise" in needed:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl4llm.algorithms import Algorithm, Outputs
 from jaxrl4llm.base.batch import Batch, MissingColumn
@@ -73,6 +74,12 @@ def compares_within_groups(algorithm: Algorithm) -> bool:
     """Whether groups of one teach nothing, however their rewards differ."""
     batch = _credited(algorithm, _example(samples=1), find_needs(algorithm).columns)
     return not (batch.mask & (batch.derived.get("advantages", 1) != 0)).any()
+
+
+def blank_columns(algorithm: Algorithm, batch: Batch, provided: tuple[str, ...]) -> Batch:
+    """With zeros in the columns that credit would leave, in their shapes and types."""
+    shapes = jax.eval_shape(lambda batch: _credited(algorithm, batch, provided).derived, batch)
+    return batch.with_columns(**jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
 
 
 def _trace(algorithm: Algorithm, provided: tuple[str, ...], example: Batch) -> Needs:

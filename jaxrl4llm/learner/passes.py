@@ -7,53 +7,74 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxrl4llm.base.batch import Batch
 from jaxrl4llm.base.protocols import Params, Poll, no_poll
 from jaxrl4llm.learner.attention import Reading, waad_and_fai, with_last_token_as_input
-from jaxrl4llm.learner.packing import Layout, pack
-from jaxrl4llm.learner.programs import Programs
+from jaxrl4llm.learner.packing import pack
+from jaxrl4llm.learner.programs import Ladder, Layouts, Programs
 from jaxrl4llm.learner.scoring import score
 from jaxrl4llm.models.decoder import Decoder
-from jaxrl4llm.sharding.rules import replicated
-
-ChooseLayout = Callable[[Batch], Layout]
+from jaxrl4llm.sharding.room import Room
+from jaxrl4llm.sharding.rules import placed_shapes, replicated
+from jaxrl4llm.sharding.transfer import stored_on
 
 
 class Pass:
     """Runs `function(layout, params, micro)`, whose result has a row for each reply."""
 
     def __init__(
-        self, decoder: Decoder, function: Callable[..., Any], layout: ChooseLayout
+        self, phase: str, mesh: Mesh, room: Room, function: Callable[..., Any], layouts: Layouts
     ) -> None:
-        jitted = jax.jit(function, static_argnums=0, out_shardings=replicated(decoder.mesh))
-        self._programs, self._layout = Programs(jitted, decoder.mesh), layout
+        jitted = jax.jit(function, static_argnums=0, out_shardings=replicated(mesh))
+        self._programs, self._layouts, self._mesh = (
+            Programs(phase, jitted, mesh, room),
+            layouts,
+            mesh,
+        )
+
+    def prepare(self, params: Params, batch: Batch) -> Ladder:
+        # A forward pass is too cheap to earn a compilation for every length, and keeps nothing.
+        layouts = dict.fromkeys(
+            layout._replace(lengths=layout.lengths[::-1][::2][::-1], remat=False)
+            for layout in self._layouts(batch)
+        )
+        shapes = placed_shapes(params, self._mesh)
+        return self._programs.prepare(list(layouts), _bare(batch), shapes, held=shapes)
 
     def __call__(self, params: Params, batch: Batch, poll: Poll = no_poll) -> np.ndarray:
-        # Added columns play no part, and each new set of them would compile again.
-        batch = replace(jax.device_get(batch), derived={}, metrics={})
-        layout = self._layout(batch)
-        # A forward pass is too cheap to earn a compilation for every length.
-        layout = layout._replace(lengths=layout.lengths[::-1][::2][::-1])
-        run = self._programs.prepare(layout, batch, params)
+        batch, params = _bare(jax.device_get(batch)), stored_on(self._mesh, params)
+        run = self.prepare(params, batch)
         rows = np.zeros((len(batch.mask), *run.result.shape[1:]), np.float32)
-        for micro in pack(batch, batch.valid, layout):
+        for micro in pack(batch, batch.valid, run.layout):
             poll(0)
             real = micro.sources >= 0
             rows[micro.sources[real]] = np.asarray(run(micro, params))[real]
         return rows
 
 
+def _bare(batch: Batch) -> Batch:
+    """Added columns play no part, and each new set of them would compile again."""
+    return replace(batch, derived={}, metrics={})
+
+
+def logp_pass(phase: str, decoder: Decoder, room: Room, layouts: Layouts) -> Pass:
+    return Pass(phase, decoder.mesh, room, lambda *inputs: score(decoder, *inputs).logp, layouts)
+
+
 class PolicyPasses:
-    def __init__(self, decoder: Decoder, layout: ChooseLayout) -> None:
-        self._decoder, self._layout = decoder, layout
+    def __init__(self, decoder: Decoder, room: Room, layouts: Layouts) -> None:
+        self._decoder, self._room, self._layouts = decoder, room, layouts
         self._attention: dict[Reading, Pass] = {}
-        self.logp = Pass(decoder, lambda *inputs: score(decoder, *inputs).logp, layout)
+        self.logp = logp_pass("a forward pass", decoder, room, layouts)
 
     def attention(self, reading: Reading) -> Pass:
         if reading not in self._attention:
             function = partial(waad_and_fai, self._decoder, reading)
-            self._attention[reading] = Pass(self._decoder, function, self._layout)
+            self._attention[reading] = Pass(
+                "reading attention", self._decoder.mesh, self._room, function, self._layouts
+            )
         return self._attention[reading]
 
 

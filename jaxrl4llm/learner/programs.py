@@ -1,5 +1,6 @@
-"""Compiles a step for every row length at once, so that no later batch stalls."""
+"""Compiles a step in the first layout that fits, and for every row length at once."""
 
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,13 @@ from jax.sharding import Mesh
 
 from jaxrl4llm.base.batch import Batch
 from jaxrl4llm.learner.packing import Layout, MicroBatch, micro_shapes
+from jaxrl4llm.sharding.room import Room, program_bytes
 from jaxrl4llm.sharding.rules import ROWS, fitted
+from jaxrl4llm.sharding.transfer import from_host
+
+# The layouts that could serve a batch, from the fastest to the smallest.
+Layouts = Callable[[Batch], Sequence[Layout]]
+_ADVICE = ", --lora-rank, fewer tokens, or a mesh with a sequence axis"
 
 
 @dataclass(frozen=True)
@@ -17,6 +24,7 @@ class Ladder:
     """One step's programs, by row length."""
 
     mesh: Mesh
+    layout: Layout
     programs: dict[int, Any]
 
     @property
@@ -25,36 +33,45 @@ class Ladder:
         return next(iter(self.programs.values())).out_info
 
     def __call__(self, micro: MicroBatch, *trees: Any) -> Any:
-        placed = jax.device_put(
-            micro, jax.tree.map(lambda x: fitted(self.mesh, x.shape, ROWS), micro)
-        )
+        placed = jax.tree.map(lambda x: from_host(x, fitted(self.mesh, x.shape, ROWS)), micro)
         return self.programs[micro.packed.tokens.shape[1]](*trees, placed)
 
 
 class Programs:
-    """The compilations of a jitted `step(layout, *trees, micro)`."""
+    """The compilations of a jitted `step(layout, *trees, micro)`, which `phase` names."""
 
-    def __init__(self, step: Any, mesh: Mesh) -> None:
-        self._step, self._mesh = step, mesh
+    def __init__(self, phase: str, step: Any, mesh: Mesh, room: Room) -> None:
+        self._phase, self._step, self._mesh, self._room = phase, step, mesh, room
         self._ladders: dict[Any, Ladder] = {}
 
-    def prepare(self, layout: Layout, batch: Batch, *trees: Any) -> Ladder:
-        """For micro-batches that are packed from `batch`, even if this time there are none."""
+    def prepare(self, layouts: Sequence[Layout], batch: Batch, *trees: Any, held: Any) -> Ladder:
+        """For micro-batches that are packed from `batch`, even if this time there are none.
+
+        `held` has those of the `trees` that the room already counts.
+        """
         columns, structure = jax.tree.flatten(batch)
         key = (
-            layout,
+            tuple(layouts),
             structure,
             jax.tree.structure(trees),
             *((column.shape[1:], column.dtype) for column in columns),
         )
+
+        def need(layout: Layout) -> int:
+            self._ladders[key] = ladder = self._compile(layout, batch, trees)
+            return program_bytes(ladder.programs[layout.length], held)
+
         if key not in self._ladders:
-            with ThreadPoolExecutor() as compilers:  # Compiling launches nothing on a device.
-                jobs = {
-                    length: compilers.submit(self._lower(layout, batch, length, trees).compile)
-                    for length in layout.lengths
-                }
-            self._ladders[key] = Ladder(self._mesh, {n: job.result() for n, job in jobs.items()})
+            self._room.fit(self._phase, self._mesh, layouts, need, _ADVICE)
         return self._ladders[key]
+
+    def _compile(self, layout: Layout, batch: Batch, trees: Any) -> Ladder:
+        with ThreadPoolExecutor() as compilers:  # Compiling launches nothing on a device.
+            jobs = {
+                length: compilers.submit(self._lower(layout, batch, length, trees).compile)
+                for length in layout.lengths
+            }
+        return Ladder(self._mesh, layout, {length: job.result() for length, job in jobs.items()})
 
     def _lower(self, layout: Layout, batch: Batch, length: int, trees: Any) -> Any:
         micro = jax.tree.map(

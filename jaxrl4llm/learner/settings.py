@@ -11,7 +11,7 @@ from jaxrl4llm.base.errors import UsageError, require, require_at_least, require
 from jaxrl4llm.base.sizes import ceil_div, round_up
 from jaxrl4llm.learner.packing import Layout
 from jaxrl4llm.models.decoder import Decoder, parameter_count
-from jaxrl4llm.sharding.mesh import device_memory, on_cpu, row_shards
+from jaxrl4llm.sharding.mesh import on_cpu, row_shards
 
 _CPU_LENGTH_SHARES = (0.25, 0.5, 0.7, 0.85, 1)
 # Below this many parameters, compiling more lengths costs more than padding does.
@@ -27,7 +27,7 @@ class Updates:
         max_grad_norm: Gradients are scaled down to this norm. `None` leaves them alone.
         epochs: Passes over a step's batch.
         minibatches: Updates in each pass. Each takes whole groups.
-        row_length: Tokens that a device works on at once. It changes only speed and memory.
+        row_length: The tokens in a packed row. It changes only speed and memory.
         remat: Whether to recompute layers in the backward pass. By default, when memory needs it.
         lora_rank: Trains adapters of this rank, and leaves the policy's own weights alone.
         lora_alpha: Over the rank, it scales what an adapter adds.
@@ -62,14 +62,15 @@ def check_optimizer(setting: str, optimizer: optax.GradientTransformation) -> No
         ) from error
 
 
-def choose_layout(
-    decoder: Decoder, updates: Updates, batch: Batch, *, whole_groups: bool = False, beside: int = 0
-) -> Layout:
-    """Depends on the batch's shape and not on its contents, so that one compilation serves.
+def layout_options(
+    decoder: Decoder, updates: Updates, batch: Batch, *, whole_groups: bool = False
+) -> list[Layout]:
+    """From the fastest to the smallest: recomputing layers comes first, and then shorter rows.
 
-    `beside` counts the parameters of other models that are trained on the same devices.
+    They depend on the batch's shape and not on its contents, so that one compilation serves.
     """
     cpu, shards = on_cpu(decoder.mesh), row_shards(decoder.mesh)
+    splits = decoder.mesh.shape["sequence"]
     (replies, reply_length), prompt_length = batch.tokens.shape, batch.prompts.shape[1] - 1
     sizes = np.unique(batch.group_ids, return_counts=True)[1]
 
@@ -78,40 +79,26 @@ def choose_layout(
 
     # Rows hold whole groups if they can, and enough of them for efficient matrix products.
     group, unsplit = tokens(ceil_div(replies, len(sizes))), int(sizes.max()) if whole_groups else 1
-    efficient, most = (800, 1280) if cpu else (4096, 8192)
+    efficient, most = (800, 1280) if cpu else (4096 * splits, 8192 * splits)
     available = ceil_div(len(sizes), updates.minibatches * shards)
     wanted = updates.row_length or min(group * min(ceil_div(efficient, group), available), most)
     block = 64 if cpu else 512
-    whole_blocks = block * decoder.mesh.shape["sequence"]
-    length = round_up(max(wanted, tokens(unsplit)), whole_blocks)
+    whole_blocks = block * splits
     # A CPU compiles quickly and pays dearly for padding, so rows that are not full are cut shorter.
     shares = _CPU_LENGTH_SHARES if cpu and parameter_count(decoder.shapes()) > _TINY else (1,)
-    return Layout(
-        rows=shards,
-        lengths=tuple(sorted({round_up(int(share * length), whole_blocks) for share in shares})),
-        replies=min(replies, max(length // 16, unsplit)),
-        block=block,
-        logit_chunk=1024 if cpu else 8192 * decoder.mesh.shape["tensor"],
-        remat=_needs_remat(decoder, updates, length, beside)
-        if updates.remat is None
-        else updates.remat,
-        whole_groups=whole_groups,
-    )
 
+    def layout(wanted: int, remat: bool) -> Layout:
+        length = round_up(max(wanted, tokens(unsplit)), whole_blocks)
+        return Layout(
+            rows=shards,
+            lengths=tuple(sorted({round_up(int(s * length), whole_blocks) for s in shares})),
+            replies=min(replies, max(length // 16, unsplit)),
+            block=block,
+            logit_chunk=1024 if cpu else 8192 * decoder.mesh.shape["tensor"],
+            remat=remat if updates.remat is None else updates.remat,
+            whole_groups=whole_groups,
+        )
 
-def saved_bytes(decoder: Decoder, length: int, remat: bool) -> int:
-    """What a row's forward pass keeps for the backward one."""
-    c = decoder.config
-    between, inside = 4 * c.width, (5 * c.width + 2 * c.mlp_width) * decoder.dtype.itemsize
-    return int(length * (c.layers * between + (1 if remat else c.layers) * inside))
-
-
-def _needs_remat(decoder: Decoder, updates: Updates, length: int, beside: int) -> bool:
-    mesh, saved = decoder.mesh, saved_bytes(decoder, length, remat=False)
-    weights = 4 * parameter_count(decoder.shapes())
-    # Weights, two moments, two gradients and the sampler's copy; of the others, the first three.
-    copies = 2 if updates.lora_rank else 6
-    state = (copies * weights + 3 * 4 * beside) / (mesh.shape["fsdp"] * mesh.shape["tensor"])
-    # Without remat, a sharded layer's gathered weights are kept for the backward pass too.
-    gathered = weights / mesh.shape["tensor"] * (mesh.shape["fsdp"] > 1)
-    return bool(saved + state + gathered > 0.6 * device_memory(mesh))
+    halvings = range(1 if updates.row_length else wanted.bit_length())
+    options = [layout(wanted, False), *(layout(wanted >> times, True) for times in halvings)]
+    return list(dict.fromkeys(options))

@@ -13,6 +13,7 @@ from jaxrl4llm.learner.needs import find_needs, reads_behavior_logp
 from jaxrl4llm.loop.settings import Run, Supply
 from jaxrl4llm.loop.tokenizing import tokenize_domains
 from jaxrl4llm.models.model import Model
+from jaxrl4llm.sharding.placement import Placement
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Demonstrations:
         return 1
 
     def prepare(
-        self, run: Run, domains: Sequence[Domain], cleanup: ExitStack
+        self, run: Run, domains: Sequence[Domain], placement: Placement, cleanup: ExitStack
     ) -> Callable[[Model], Supply]:
         require(
             not find_needs(run.algorithm).has_advantages,
@@ -41,7 +42,7 @@ class Preferences:
         return 2
 
     def prepare(
-        self, run: Run, domains: Sequence[Domain], cleanup: ExitStack
+        self, run: Run, domains: Sequence[Domain], placement: Placement, cleanup: ExitStack
     ) -> Callable[[Model], Supply]:
         return _prepare(preference, "pairs", run, domains)
 
@@ -75,8 +76,8 @@ def _prepare(
         return Supply(
             shape_for(checked + others, run.prompts),
             f"{run.prompts} {noun}",
-            lambda edit: GivenSource(stream, run.prompts, others),
-            lambda params: [stream.draw(domain.name, 0) for domain in domains],
+            lambda model, edit: GivenSource(stream, run.prompts, others),
+            lambda model, params: [stream.draw(domain.name, 0) for domain in domains],
             [len(group.task.prompt) for group in checked],
         )
 

@@ -11,7 +11,7 @@ from jaxrl4llm.base.collation import BatchShape, collate
 from jaxrl4llm.base.records import Completion, Group, Request, Sampling
 from jaxrl4llm.data.rows import check_prompt
 from jaxrl4llm.learner.passes import PolicyPasses, PolicyProbe
-from jaxrl4llm.learner.settings import Updates, choose_layout
+from jaxrl4llm.learner.settings import Updates, layout_options
 from jaxrl4llm.loop.policy import Policy
 
 
@@ -31,9 +31,8 @@ def read_attention(
         asked, tokens = model.encode_exchange(check_prompt(prompt, "the request"), reply)
         completion = Completion.given(Request((0,), asked, Sampling(len(tokens))), tokens)
     batch = collate([Group.of([completion], [1.0])], BatchShape(reply_length=nearest + 1))
-    passes = PolicyPasses(
-        model.decoder, partial(choose_layout, model.decoder, Updates(optax.identity()))
-    )
+    layouts = partial(layout_options, model.decoder, Updates(optax.identity()))
+    passes = PolicyPasses(model.decoder, model.placement.room, layouts)
     batch = batch.with_columns(advantages=batch.mask.astype(np.float32))
     batch = attention_scores(
         batch, PolicyProbe(passes, policy.params), nearest=nearest, farthest=max(nearest, 50)

@@ -2,43 +2,47 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.records import Request, Sampling
-from jaxrl4llm.loop.memory import sampler_memory
 from jaxrl4llm.loop.origin import find_origin
 from jaxrl4llm.rollout.scheduler import Sampler
-from jaxrl4llm.rollout.sizing import Rollout
-from jaxrl4llm.sharding.mesh import make_mesh
+from jaxrl4llm.sharding import hosts
+from jaxrl4llm.sharding.placement import Placement, place
 
 _USUAL_PROMPT = 256
 _THINKERS = 8
 
 
+def judge_work(thinking: int) -> dict[str, Any]:
+    replies = _THINKERS if thinking else 1
+    return {"replies": replies, "prompt_length": _USUAL_PROMPT, "max_new_tokens": thinking + 1}
+
+
 class ModelJudge:
     """A call's result depends on nothing but that call, so a run that uses it resumes exactly."""
 
-    def __init__(self, name: str, thinking: int, mesh: str | None, dtype: str | None) -> None:
-        self._origin = find_origin(name, make_mesh(mesh), dtype)
+    def __init__(
+        self, name: str, thinking: int, mesh: Placement | str | None, dtype: str | None
+    ) -> None:
+        placement = mesh if isinstance(mesh, Placement) else place(mesh)
+        self._origin = find_origin(name, placement.of("judge"), dtype)
         self._model, self._tokenizer = self._origin.model, self._origin.model.tokenizer
-        self._thinking = thinking
-        self._sampler: Sampler | None = None
-        self._sizes = {
-            "replies": _THINKERS if thinking else 1,
-            "prompt_length": _USUAL_PROMPT,
-            "max_new_tokens": thinking + 1,
-        }
-        self.memory = sum(sampler_memory(self._model.decoder, Rollout(), **self._sizes).values())
+        self._thinking, self._loaded = thinking, False
+        self._sampler = Sampler(self._model, **judge_work(thinking))
+        self.enrolled = hosts.enrol(self)
 
     def load(self) -> Sampler:
         """For a moment this holds the weights twice, so a run does it before it holds its own."""
-        if self._sampler is None:
-            self._sampler = Sampler(self._model, rollout=Rollout(), **self._sizes)
+        if not self._loaded:
             self._sampler.set_params(self._origin.read_params())
+            self._loaded = True
         return self._sampler
 
+    @hosts.mirrored
     def __call__(
         self, questions: Sequence[str], options: Sequence[str]
     ) -> list[list[float] | None]:

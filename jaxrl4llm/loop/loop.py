@@ -1,17 +1,21 @@
-"""The training loop."""
+"""The training loop. Every host runs it; host 0 alone reports, and decides when to stop."""
 
 import shlex
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
 
-from jaxrl4llm.base.errors import RunFailed
+from jaxrl4llm.base.errors import Interrupted, RunFailed
 from jaxrl4llm.base.protocols import Params, Poll
 from jaxrl4llm.loop.health import Health
 from jaxrl4llm.loop.journal import Journal
 from jaxrl4llm.loop.overview import describe_plan
 from jaxrl4llm.loop.plan import Plan
 from jaxrl4llm.loop.progress import Display
-from jaxrl4llm.loop.signals import Interrupted, StopRequest
-from jaxrl4llm.loop.trainer import Trainer
+from jaxrl4llm.loop.signals import StopRequest, exit_as_signalled
+from jaxrl4llm.loop.trainer import Outcome, Trainer
+from jaxrl4llm.sharding import hosts
+from jaxrl4llm.sharding.hosts import led, privately
 
 
 def execute(plan: Plan) -> Params:
@@ -20,15 +24,21 @@ def execute(plan: Plan) -> Params:
     Ctrl-C, SIGTERM and lasting trouble all save first. They then raise `KeyboardInterrupt`,
     `SystemExit` and `RunFailed`.
     """
-    display, stop = Display(), StopRequest()
+    display, stop = Display(quiet=not hosts.is_leader()), StopRequest()
     if plan.start > plan.run.steps:
         display.say(f"{plan.folder.path} is already at step {plan.start}; raise --steps to go on.")
         return plan.origin.read_params()
-    with plan.folder.locked(), display.live():
+    with ExitStack() as cleanup:
+        privately(lambda: cleanup.enter_context(plan.folder.locked()))
+        cleanup.enter_context(display.live())
         display.say(_opening(plan))
         trainer = Trainer(plan)
-        journal = Journal(plan.folder, display, plan.start, plan.run)
-        with stop.listening(), closing(journal), closing(trainer.checkpoints):
+        journal = privately(
+            lambda: cleanup.enter_context(
+                closing(Journal(plan.folder, display, plan.start, plan.run))
+            )
+        )
+        with stop.listening(), trainer.saving():
             try:
                 _train(plan, trainer, journal, display, stop)
             except (Interrupted, RunFailed) as reason:
@@ -38,7 +48,8 @@ def execute(plan: Plan) -> Params:
                 display.say(_how_to_resume(plan, trainer.step))
                 if isinstance(reason, RunFailed):
                     raise
-    stop.exit()
+        signal = led(stop.received)
+    exit_as_signalled(signal)
     return trainer.params()
 
 
@@ -53,26 +64,32 @@ def _train(
             trainer.checkpoints.check()
             stop.check()
 
-        return report
+        return lambda done: led(partial(report, done))
 
     def due(every: int) -> bool:
         return trainer.step == run.steps or (every > 0 and trainer.step % every == 0)
 
-    for metrics, groups in trainer.start(poll("warming up")):
-        journal.warm_up(metrics, groups)
-        health.check(metrics, groups)
+    def record(write: Callable[..., None], outcome: Outcome) -> None:
+        write(journal, *outcome)
+        health.check(*outcome)
+
+    def evaluated(outcome: Outcome) -> None:
+        journal.evaluation(trainer.step, *outcome)
+
+    for outcome in trainer.start(poll("warming up")):
+        led(partial(record, Journal.warm_up, outcome))
     while True:
-        if plan.evaluates and due(run.evaluation.every) and trainer.step not in journal.evaluated:
-            journal.evaluation(trainer.step, *trainer.evaluate(poll("evaluating")))
-        best = plan.folder.best_step(journal.evaluated - {0})
+        wanted = plan.evaluates and due(run.evaluation.every)
+        if wanted and led(lambda: trainer.step not in journal.evaluated):
+            led(partial(evaluated, trainer.evaluate(poll("evaluating"))))
+        best = led(lambda: plan.folder.best_step(journal.evaluated - {0}))
         if due(run.save_every) or trainer.step == best:
             trainer.save()
         if trainer.step == run.steps:
             return
         name = f"step {trainer.step + 1}/{run.steps}"
-        metrics, groups = trainer.advance(poll(f"{name} sampling"), poll(f"{name} updating"))
-        journal.step(metrics, groups)
-        health.check(metrics, groups)
+        outcome = trainer.advance(poll(f"{name} sampling"), poll(f"{name} updating"))
+        led(partial(record, Journal.step, outcome))
 
 
 def _opening(plan: Plan) -> str:

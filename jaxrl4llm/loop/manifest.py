@@ -17,6 +17,7 @@ from jaxrl4llm.data.domains import Domain
 from jaxrl4llm.data.examples import Examples
 from jaxrl4llm.loop.origin import Origin
 from jaxrl4llm.loop.settings import Recorded, Run
+from jaxrl4llm.models.model import Model
 from jaxrl4llm.rewards.workers import Workers
 from jaxrl4llm.sharding.mesh import describe
 
@@ -49,8 +50,6 @@ _MAY_CHANGE = {
 def new_manifest(
     run: Run, recorded: Recorded, origin: Origin, domains: Sequence[Domain]
 ) -> dict[str, Any]:
-    decoder = origin.model.decoder
-    device = decoder.mesh.devices.flat[0]
     lora = {"rank": run.updates.lora_rank, "alpha": run.updates.lora_alpha, "base": run.model}
     return {
         "versions": {
@@ -58,13 +57,7 @@ def new_manifest(
             "python": platform.python_version(),
             **{name: metadata.version(name) for name in _PACKAGES},
         },
-        "devices": {
-            "platform": device.platform,
-            "kind": device.device_kind,
-            "count": decoder.mesh.size,
-            "mesh": describe(decoder.mesh),
-            "dtype": decoder.dtype.name,
-        },
+        "devices": describe_devices(origin.model),
         "model_revision": origin.revision,
         "lora": lora if run.updates.lora_rank else None,
         "data": _identity({domain.name: domain.data for domain in domains}),
@@ -76,6 +69,19 @@ def new_manifest(
             "stop_strings": list(run.sampling.stop_strings),
         },
         "settings": dict(recorded.values),
+    }
+
+
+def describe_devices(model: Model) -> dict[str, Any]:
+    devices = {device for seat in model.placement.seats.values() for device in seat.devices}
+    mesh = model.decoder.mesh
+    return {
+        "platform": mesh.devices.flat[0].platform,
+        "kind": mesh.devices.flat[0].device_kind,
+        "count": len(devices),
+        "hosts": len({device.process_index for device in devices}),
+        "mesh": describe(mesh),
+        "dtype": model.decoder.dtype.name,
     }
 
 

@@ -1,48 +1,84 @@
-"""Predicts what a run takes of one device, from shapes alone."""
+"""Compiles a run's programs from shapes alone, and reports what they take of a device."""
 
-import math
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import jax
 
-from jaxrl4llm.base.collation import BatchShape, collate
+from jaxrl4llm.base.collation import BatchShape
+from jaxrl4llm.base.errors import require
 from jaxrl4llm.learner.learner import Learner
-from jaxrl4llm.learner.settings import saved_bytes
-from jaxrl4llm.models.decoder import Decoder, parameter_count
-from jaxrl4llm.rollout.sizing import Rollout, choose_sizes, slot_bytes
-from jaxrl4llm.sharding.mesh import on_cpu, row_shards
+from jaxrl4llm.loop.settings import Run
+from jaxrl4llm.models.body import Body
+from jaxrl4llm.models.decoder import Decoder
+from jaxrl4llm.rollout.fitting import fit_engine
+from jaxrl4llm.rollout.weights import converter, sampler_weights
+from jaxrl4llm.sharding.mesh import describe, device_memory, on_cpu
+from jaxrl4llm.sharding.room import GIB, Room, bytes_per_device, itemized, program_bytes
+from jaxrl4llm.sharding.rules import placed_shapes
+from jaxrl4llm.sharding.transfer import in_step
 
 # About what libraries and compiled programs were measured to hold.
-_RUNTIME_BYTES = 2**30
+_RUNTIME_BYTES = GIB
 
 
-def sampler_memory(decoder: Decoder, rollout: Rollout, **work: int) -> dict[str, float]:
-    sizes, mesh = choose_sizes(decoder, rollout, **work), decoder.mesh
-    ways = mesh.shape["tensor"] * (mesh.shape["fsdp"] if sizes.fsdp else 1)
-    slots = sizes.slots / row_shards(mesh) + 1  # One more holds a prompt.
-    return {
-        "sampler's weights": parameter_count(decoder.shapes()) * decoder.dtype.itemsize / ways,
-        "sampler's cache": slots * slot_bytes(decoder, sizes.total_length),
-    }
+def new_learner(run: Run, model: Body, critic: Body | None) -> Learner:
+    learner, mesh = Learner(model, run.algorithm, run.updates, critic=critic), model.decoder.mesh
+    if on_cpu(mesh):  # Only there does a device share the host's memory.
+        room = model.placement.room
+        room.hold("checkpoint being written", mesh, bytes_per_device(learner.state_shapes[:3]))
+        room.hold("Python and XLA", mesh, _RUNTIME_BYTES / len(mesh.local_devices))
+    return learner
 
 
-def learner_memory(decoder: Decoder, learner: Learner, shape: BatchShape) -> dict[str, float]:
-    state, layout = learner.state_shapes, learner.layout(collate([], shape))
-    weights, mesh = _bytes(state.params), decoder.mesh
-    return {
-        "weights": weights + _bytes(state.frozen),
-        "optimiser": _bytes(state.opt_state),
-        "critics": _bytes(state.critics),
-        "reference": weights * (learner.needs.reference and not state.frozen),
-        # The sum so far, and one micro-batch's.
-        "gradients": 2 * weights,
-        "activations": saved_bytes(decoder, layout.length, layout.remat),
-        # These are on the host, which is the device only on a CPU.
-        "checkpoint being written": on_cpu(mesh) * _bytes(state[:3]),
-        "Python and XLA": on_cpu(mesh) * _RUNTIME_BYTES / mesh.size,
-    }
+def describe_memory(
+    run: Run, model: Body, critic: Body | None, shape: BatchShape, work: Mapping[str, int]
+) -> Iterator[str]:
+    """Raises `UsageError` if the run does not fit. `work` is the sampler's, if there is one."""
+    learner, mesh, room = new_learner(run, model, critic), model.decoder.mesh, model.placement.room
+    engine = fit_engine(model, run.rollout, work) if work else None
+    if engine:
+        sizes, where = engine.sizes, describe(engine.decoder.mesh)
+        yield f"Sampling on {where}: {sizes.slots:,} slots of {sizes.total_length:,} tokens"
+        _fit_publishing(learner, engine.decoder, model)
+    layout = learner.prepare(shape, sampled=bool(work))
+    yield (
+        f"Learning on {describe(mesh)}: {layout.rows:,} x {layout.length:,} tokens at once"
+        + ", with layers recomputed" * layout.remat
+    )
+    yield from _peaks(room, model.placement.everything)
 
 
-def _bytes(shapes: Any) -> float:
-    leaves = jax.tree.leaves(shapes)
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+def _fit_publishing(learner: Learner, sampler: Decoder, model: Body) -> None:
+    mesh = model.decoder.mesh
+    params = placed_shapes(jax.eval_shape(learner.policy, learner.state_shapes), mesh)
+    # The old copy is freed first, so the new one takes its place.
+    freed = bytes_per_device(sampler_weights(sampler)) * in_step(mesh, sampler.mesh)
+
+    def need(_: None) -> int:
+        return program_bytes(converter(sampler, mesh).lower(params).compile(), params) - freed
+
+    model.placement.room.fit("publishing", mesh, [None], need)
+
+
+def _peaks(room: Room, devices: tuple[jax.Device, ...]) -> Iterator[str]:
+    """Once for each set of devices that have the same work."""
+    uses = [*room.held.values(), *room.phases.values()]
+    alike: dict[tuple[bool, ...], list[jax.Device]] = {}
+    for device in devices:
+        alike.setdefault(tuple(device in use.mesh.devices for use in uses), []).append(device)
+    for group in (group for used, group in alike.items() if any(used)):
+        held = room.held_on(group[0])
+        phases = {name: use for name, use in room.phases.items() if group[0] in use.mesh.devices}
+        sizes = {name: use.size for name, use in phases.items()}
+        peak = sum(held.values()) + max(sizes.values(), default=0)
+        limit = min(device_memory(use.mesh) for use in uses if group[0] in use.mesh.devices)
+        which = f" on {len(group)} of the devices" * (len(group) < len(devices))
+        yield f"Predicted peak memory{which}: {peak / GIB:.2f} GiB of each one's {limit / GIB:.2f}"
+        yield f"  all the time: {itemized(held)}"
+        if sizes:
+            yield f"  and in turn: {itemized(sizes)}"
+        require(
+            peak <= limit,
+            f"the run needs about {peak / GIB:.1f} GiB a device, which has {limit / GIB:.1f}; use "
+            "more devices, a smaller model or --lora-rank.",
+        )

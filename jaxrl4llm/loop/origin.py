@@ -1,9 +1,7 @@
 """Resolves MODEL: a hub id, a Hugging Face folder, or a run (`RUN`, `RUN@40`, `RUN@best`)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-from jax.sharding import Mesh
 
 from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.checkpoint.folder import RunFolder
@@ -11,6 +9,7 @@ from jaxrl4llm.models.hub import locate
 from jaxrl4llm.models.lora import Lora, merged_on
 from jaxrl4llm.models.model import Model, describe_model
 from jaxrl4llm.models.weights import read_weights
+from jaxrl4llm.sharding.placement import Placement
 from jaxrl4llm.sharding.rules import placed_shapes
 
 
@@ -32,6 +31,12 @@ class Origin:
     run: RunFolder | None = None
     lora: Lora | None = None
 
+    def for_episodes(self, tokens: int) -> "Origin":
+        model = self.model.for_episodes(tokens)
+        return replace(
+            self, model=model, lora=self.lora and replace(self.lora, decoder=model.decoder)
+        )
+
     def read_params(self) -> Params:
         decoder = self.model.decoder
         if self.checkpoint is None or self.run is None:
@@ -51,19 +56,30 @@ class Origin:
         return dict(read_tree(path, placed_shapes(shapes, self.model.decoder.mesh)))
 
 
-def find_origin(name: str, mesh: Mesh, dtype: str | None) -> Origin:
+def find_origin(name: str, placement: Placement, dtype: str | None) -> Origin:
+    if run := _as_run(name):
+        return run_origin(*run, placement, dtype)
+    folder, revision = locate(name)
+    return Origin(describe_model(folder, placement, dtype), revision)
+
+
+def description_of(name: str) -> Path:
+    """The folder with the model's `config.json`."""
+    return run[0].model if (run := _as_run(name)) else locate(name)[0]
+
+
+def _as_run(name: str) -> tuple[RunFolder, str | None] | None:
     path, at, choice = name.rpartition("@")
     if RunFolder(name).exists:
-        return run_origin(RunFolder(name), None, mesh, dtype)
-    if at and RunFolder(path).exists:
-        return run_origin(RunFolder(path), choice, mesh, dtype)
-    folder, revision = locate(name)
-    return Origin(describe_model(folder, mesh, dtype), revision)
+        return RunFolder(name), None
+    return (RunFolder(path), choice) if at and RunFolder(path).exists else None
 
 
-def run_origin(run: RunFolder, choice: str | None, mesh: Mesh, dtype: str | None) -> Origin:
+def run_origin(
+    run: RunFolder, choice: str | None, placement: Placement, dtype: str | None
+) -> Origin:
     adapted = run.read_manifest()["lora"]
     step = run.pick_step(choice)
-    model = describe_model(run.model, mesh, dtype)
+    model = describe_model(run.model, placement, dtype)
     lora = Lora(model.decoder, adapted["rank"], adapted["alpha"]) if adapted else None
     return Origin(model, f"step {step}", run.checkpoints / str(step) / "params", run, lora)

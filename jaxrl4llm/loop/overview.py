@@ -5,13 +5,10 @@ from collections.abc import Iterator
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.records import Group, Turn
 from jaxrl4llm.data.domains import Domain
-from jaxrl4llm.learner.learner import Learner
-from jaxrl4llm.loop.memory import learner_memory
+from jaxrl4llm.loop.memory import describe_memory
 from jaxrl4llm.loop.plan import Plan
 from jaxrl4llm.loop.statistics import commonest_error
-from jaxrl4llm.sharding.mesh import device_memory
 
-_GIB = 2**30
 _SHOWN = 600
 
 
@@ -20,6 +17,8 @@ def describe_plan(plan: Plan) -> Iterator[str]:
     yield (
         f"{sum(len(domain.data) for domain in domains):,} examples, {plan.supply.summary} a step, "
         f"{devices['dtype']} on {devices['count']} x {devices['kind']}"
+        + f" in {devices['hosts']} hosts"
+        * (devices["hosts"] > 1)
     )
     total = sum(domain.weight for domain in domains)
     yield from (_describe_domain(domain, total) for domain in domains if domain.name)
@@ -30,8 +29,8 @@ def describe_plan(plan: Plan) -> Iterator[str]:
     yield from plan.supply.notices
 
 
-def rehearse(plan: Plan) -> Iterator[str]:
-    """Raises `UsageError` if the run would not fit, or a reward scores none of its samples."""
+def describe_sizes(plan: Plan) -> Iterator[str]:
+    """Raises `UsageError` if the run would not fit."""
     model, lengths = plan.origin.model, plan.supply.lengths
     yield f"{plan.run.model} would {'resume' if plan.start else 'train'} in {plan.folder.path}"
     yield from describe_plan(plan)
@@ -41,8 +40,14 @@ def rehearse(plan: Plan) -> Iterator[str]:
         f"tokens and replies up to {plan.supply.shape.reply_length:,}; the model holds "
         f"{model.decoder.config.context_length:,}."
     )
-    yield from _describe_memory(plan)
-    groups = plan.supply.preview(plan.origin.read_params())
+    critic, supply = plan.critic.model if plan.critic else None, plan.supply
+    yield from describe_memory(plan.run, model, critic, supply.shape, supply.work)
+
+
+def rehearse(plan: Plan) -> Iterator[str]:
+    """Raises `UsageError` if the run would not fit, or a reward scores none of its samples."""
+    yield from describe_sizes(plan)
+    groups = plan.supply.preview(plan.origin.model, plan.origin.read_params())
     for group in groups:
         yield from _describe_group(plan, group)
     for group in groups:
@@ -56,21 +61,6 @@ def rehearse(plan: Plan) -> Iterator[str]:
 def _describe_domain(domain: Domain, total: float) -> str:
     reward = f", reward {domain.reward}" if isinstance(domain.reward, str) else ""
     return f"  {domain.name}: {len(domain.data):,} examples, {domain.weight / total:.0%}{reward}"
-
-
-def _describe_memory(plan: Plan) -> Iterator[str]:
-    run, model = plan.run, plan.origin.model
-    critic = plan.critic.model if plan.critic else None
-    learner = Learner(model, run.algorithm, run.updates, critic=critic)
-    parts = {**learner_memory(model.decoder, learner, plan.supply.shape), **plan.supply.memory}
-    peak, limit = sum(parts.values()), device_memory(model.decoder.mesh)
-    yield f"Predicted peak memory: {peak / _GIB:.2f} GiB of each device's {limit / _GIB:.1f}"
-    yield "  " + ", ".join(f"{name} {size / _GIB:.2f}" for name, size in parts.items() if size)
-    require(
-        peak <= limit,
-        f"the run needs about {peak / _GIB:.1f} GiB a device, which has {limit / _GIB:.1f}; use "
-        "more devices or a smaller model, or lower Rollout.slots or Updates.row_length.",
-    )
 
 
 def _describe_group(plan: Plan, group: Group) -> Iterator[str]:

@@ -15,11 +15,12 @@ from jaxrl4llm.data.domains import Domain, load_domains, with_held_out
 from jaxrl4llm.learner.critics import check_critics
 from jaxrl4llm.learner.needs import compares_within_groups, find_needs
 from jaxrl4llm.loop.evaluation import check_slices
-from jaxrl4llm.loop.manifest import continued, new_manifest
+from jaxrl4llm.loop.manifest import continued, describe_devices, new_manifest
 from jaxrl4llm.loop.origin import Origin, find_origin, run_origin
 from jaxrl4llm.loop.settings import Recorded, Run, Supply
 from jaxrl4llm.models.model import Model
-from jaxrl4llm.sharding.mesh import make_mesh
+from jaxrl4llm.sharding import hosts
+from jaxrl4llm.sharding.placement import place
 
 
 @dataclass(frozen=True)
@@ -46,31 +47,33 @@ class Plan:
         return any(domain.held_out for domain in self.domains)
 
 
-def make_plan(run: Run, recorded: Recorded, cleanup: ExitStack) -> Plan:
+def make_plan(
+    run: Run, recorded: Recorded, cleanup: ExitStack, devices: Sequence[Any] | None = None
+) -> Plan:
     """Cheap checks come first, so that a typo is reported before a model is downloaded.
 
-    Closing `cleanup` ends the workers that the plan holds.
+    Closing `cleanup` ends the workers that the plan holds. `devices` stands in for JAX's own.
     """
     require(run.model, "no model is set; pass --model with a Hugging Face id or a folder.")
     require(
         run.data is not None, "no data is set; pass --data with a file, tfds:NAME or task:NAME."
     )
     assert run.model is not None and run.data is not None
+    placement = place(run.mesh, devices)
     folder = RunFolder(run.out or _unused_folder(recorded.name))
     folder.check_usable()
     find_needs(run.algorithm)
-    mesh = make_mesh(run.mesh)
     start = max(folder.saved_steps(), default=0)
     earlier = folder.read_manifest() if start or folder.metrics.read() else None
     # Rows that were set aside stay so, and those that were trained on are never held out.
     domains = _load_domains(run, earlier["set_aside"] if earlier else run.evaluation.every > 0)
-    make_supply = run.source.prepare(run, domains, cleanup)
+    make_supply = run.source.prepare(run, domains, placement, cleanup)
     _check_group_size(run)
 
     if start:
-        origin = run_origin(folder, None, mesh, run.dtype)
+        origin = run_origin(folder, None, placement, run.dtype)
     else:
-        origin = find_origin(run.model, mesh, run.dtype)
+        origin = find_origin(run.model, placement, run.dtype)
     origin = replace(origin, model=origin.model.with_chat(run.chat))
     manifest = new_manifest(run, recorded, origin, domains)
     if earlier:
@@ -78,8 +81,26 @@ def make_plan(run: Run, recorded: Recorded, cleanup: ExitStack) -> Plan:
     supply = make_supply(origin.model)
     for prompter in run.prompters:
         prompter.check(origin.model)
+    origin = origin.for_episodes(supply.shape.prompt_length + supply.shape.reply_length)
+    manifest["devices"] = describe_devices(origin.model)
+    _check_hosts_agree(manifest, start)
     critic = _find_critic(run, origin.model, supply.shape, folder if start else None)
     return Plan(run, recorded, folder, manifest, origin, critic, start, domains, supply)
+
+
+def _check_hosts_agree(manifest: dict[str, Any], start: int) -> None:
+    """It also keeps host 0 from writing while the others still read."""
+    own = {name: manifest[name] for name in ("data", "eval_data", "model_revision")}
+    own |= {"jaxrl4llm": manifest["versions"]["jaxrl4llm"], "the newest checkpoint": start}
+    first, *others = hosts.gather(own | manifest["settings"])
+    for host, theirs in enumerate(others, 1):
+        for name in first | theirs:
+            require(
+                first.get(name) == theirs.get(name),
+                f"hosts differ in {name}: host 0 has {first.get(name)} and host {host} has "
+                f"{theirs.get(name)}. Give all the same command and files, and an --out that "
+                "they share.",
+            )
 
 
 def _check_group_size(run: Run) -> None:
@@ -106,7 +127,7 @@ def _find_critic(
         check_critics(critics, policy, policy)
         return None
     name = str(resumed.critic) if resumed else critics.model
-    origin = find_origin(name, policy.decoder.mesh, run.dtype)
+    origin = find_origin(name, policy.placement.of("critic"), run.dtype)
     check_critics(critics, policy, origin.model)
     longest = shape.prompt_length + shape.reply_length
     limit = origin.model.decoder.config.context_length

@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxrl4llm.base.errors import RunFailed, require
 from jaxrl4llm.base.protocols import Params
-from jaxrl4llm.base.records import Chat, Completion, Prompt, Request, Sampling
+from jaxrl4llm.base.records import Chat, Completion, Prompt, Request, Sampling, without_rows
 from jaxrl4llm.base.sizes import round_up
 from jaxrl4llm.data.domains import ByDomain, load_domains
 from jaxrl4llm.data.examples import load_examples
@@ -33,7 +33,8 @@ from jaxrl4llm.rewards.spec import Reward
 from jaxrl4llm.rewards.workers import Workers
 from jaxrl4llm.rollout.scheduler import Sampler
 from jaxrl4llm.rollout.source import Episodes
-from jaxrl4llm.sharding.mesh import describe, make_mesh
+from jaxrl4llm.sharding import hosts
+from jaxrl4llm.sharding.placement import place
 
 
 class Policy:
@@ -100,9 +101,9 @@ class Policy:
         domains = [replace(domain, data=domain.data.first(examples)) for domain in whole]
         check_slices(by := [by] if isinstance(by, str) else by, [one.data for one in domains])
         decoder, decode = self.model.decoder, self.model.tokenizer.decode_reply
-        scorer = RunScorer(domains, workers, judge, describe(decoder.mesh), decoder.dtype.name)
-        with closing(scorer), Display().live() as display:
-            scorer.check(domains)
+        scorer = RunScorer(domains, workers, judge, self.model.placement, decoder.dtype.name)
+        with closing(scorer), Display(quiet=not hosts.is_leader()).live() as display:
+            hosts.led(partial(scorer.check, domains))
             for notice in scorer.notices:
                 display.say(notice)
             encode = partial(
@@ -112,12 +113,13 @@ class Policy:
             longest = max(len(task.prompt) for task in tasks) + added
             sampler = self._sampler(len(tasks) * samples, longest, settings.max_new_tokens)
             episodes = Episodes(sampler, scorer, decode, settings, samples, seed, edit)
-            groups = episodes.run(dict(enumerate(tasks)), partial(display.working, "evaluating"))
+            poll = partial(display.working, "evaluating")
+            groups = hosts.led(partial(episodes.run, dict(enumerate(tasks)), poll), without_rows)
         if not any(group.rewards for group in groups):
             raise RunFailed(f"the reward failed on every sample ({commonest_error(groups)}).")
         if warning := reward_warning(groups):
             display.say(warning)
-        return evaluation_metrics(groups, by)
+        return hosts.led(partial(evaluation_metrics, groups, by))
 
     def export(
         self, folder: str | os.PathLike[str], *, dtype: str | None = None, adapter: bool = False
@@ -184,7 +186,7 @@ def load(
     The last three keywords are `Chat`'s settings. A run's own are the default.
     """
     enable_compilation_cache()
-    origin = find_origin(os.fspath(model), make_mesh(mesh), dtype)
+    origin = find_origin(os.fspath(model), place(mesh), dtype)
     chat = origin.run.read_manifest()["prompting"]["chat"] if origin.run else {}
     given = {"system": system, "arguments": chat_args, "plain": plain}
     chat |= {name: value for name, value in given.items() if value is not None}

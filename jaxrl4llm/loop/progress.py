@@ -14,8 +14,10 @@ from jaxrl4llm.base.text import printable
 
 
 class Display:
-    def __init__(self) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._console = Console(
+            stderr=True, markup=False, highlight=False, emoji=False, quiet=quiet
+        )
         self._bar = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=20),

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from jaxrl4llm.base.collation import BatchShape
 from jaxrl4llm.base.errors import require_at_least
 from jaxrl4llm.base.protocols import Params
-from jaxrl4llm.base.records import Group
+from jaxrl4llm.base.records import Group, without_rows
 from jaxrl4llm.data.domains import Domain
 from jaxrl4llm.data.tasks import tokenize
-from jaxrl4llm.loop.memory import sampler_memory
 from jaxrl4llm.loop.scoring import RunScorer
 from jaxrl4llm.loop.settings import Edit, Run, Supply
 from jaxrl4llm.loop.tokenizing import tokenize_domains
@@ -19,6 +19,8 @@ from jaxrl4llm.models.model import Model
 from jaxrl4llm.rollout.sampling import all_stop_ids
 from jaxrl4llm.rollout.scheduler import Sampler
 from jaxrl4llm.rollout.source import Episodes, OnPolicySource
+from jaxrl4llm.sharding.hosts import led
+from jaxrl4llm.sharding.placement import Placement
 
 _PREVIEW_SAMPLES = 2
 
@@ -43,10 +45,10 @@ class Sampled:
         return run.samples
 
     def prepare(
-        self, run: Run, domains: Sequence[Domain], cleanup: ExitStack
+        self, run: Run, domains: Sequence[Domain], placement: Placement, cleanup: ExitStack
     ) -> Callable[[Model], Supply]:
-        scorer = RunScorer(domains, run.workers, run.judge, run.mesh, run.dtype)
-        cleanup.enter_context(closing(scorer)).check(domains)
+        scorer = RunScorer(domains, run.workers, run.judge, placement, run.dtype)
+        led(partial(cleanup.enter_context(closing(scorer)).check, domains))
         return partial(self._supply, run, scorer, domains)
 
     def _supply(
@@ -65,16 +67,17 @@ class Sampled:
             reserved=budget + added,
         )
         longest = max(len(task.prompt) for task in checked + others) + added
-        sizes = {"prompt_length": longest, "max_new_tokens": budget}
+        sizes: dict[str, Any] = {"prompt_length": longest, "max_new_tokens": budget}
 
-        def episodes(replies: int, samples: int) -> Episodes:
+        def episodes(model: Model, replies: int, samples: int) -> Episodes:
             scorer.load_judges()
             sampler = Sampler(model, replies=replies, rollout=run.rollout, **sizes)
             decode = model.tokenizer.decode_reply
             return Episodes(sampler, scorer, decode, run.sampling, samples, run.seed)
 
-        def open_source(edit: Edit) -> OnPolicySource:
-            training, sampling = episodes(rows, run.samples), run.evaluation.sampling(run.sampling)
+        def open_source(model: Model, edit: Edit) -> OnPolicySource:
+            training = episodes(model, rows, run.samples)
+            sampling = run.evaluation.sampling(run.sampling)
             return OnPolicySource(
                 training,
                 stream,
@@ -86,10 +89,11 @@ class Sampled:
                 self.refills,
             )
 
-        def preview(params: Params) -> list[Group]:
-            few = episodes(len(domains) * _PREVIEW_SAMPLES, _PREVIEW_SAMPLES)
+        def preview(model: Model, params: Params) -> list[Group]:
+            few = episodes(model, len(domains) * _PREVIEW_SAMPLES, _PREVIEW_SAMPLES)
             few.sampler.set_params(params, 0)
-            return few.run({n: stream.draw(domain.name, 0) for n, domain in enumerate(domains)})
+            tasks = {n: stream.draw(domain.name, 0) for n, domain in enumerate(domains)}
+            return led(partial(few.run, tasks), tell=without_rows)
 
         lengths = [len(task.prompt) for task in checked]
         embeddings = (added, model.decoder.config.width if added else 0)
@@ -100,5 +104,5 @@ class Sampled:
             preview,
             lengths,
             scorer.notices,
-            sampler_memory(model.decoder, run.rollout, replies=rows, **sizes) | scorer.memory,
+            {"replies": rows, **sizes},
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxrl4llm.base.columns import as_text, is_gap
 from jaxrl4llm.base.errors import require
@@ -14,6 +14,9 @@ from jaxrl4llm.rewards.scorer import Scorer
 from jaxrl4llm.rewards.trial import try_rewards
 from jaxrl4llm.rewards.workers import Workers
 
+if TYPE_CHECKING:
+    from jaxrl4llm.sharding.placement import Placement
+
 _AT_ONCE = 512
 
 
@@ -23,7 +26,7 @@ class RunScorer(Scorer):
         domains: Sequence[Domain],
         workers: Workers,
         judge: str | None,
-        mesh: str | None,
+        mesh: "Placement | str | None",
         dtype: str | None,
     ) -> None:
         self._judges: dict[tuple[str, int], Any] = {}
@@ -41,10 +44,6 @@ class RunScorer(Scorer):
             judge is None or any(p.name == "judge" for own in self.parts.values() for p in own),
             "--judge is set, but no reward would ask it; add --reward judge, or leave it out.",
         )
-
-    @property
-    def memory(self) -> dict[str, float]:
-        return {"judge": sum(judge.memory for judge in self._judges.values())}
 
     def load_judges(self) -> None:
         for judge in self._judges.values():

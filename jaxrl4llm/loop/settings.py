@@ -20,6 +20,7 @@ from jaxrl4llm.plugins.prompter import Prompter
 from jaxrl4llm.rewards.spec import Reward
 from jaxrl4llm.rewards.workers import Workers
 from jaxrl4llm.rollout.sizing import Rollout
+from jaxrl4llm.sharding.placement import Placement
 
 
 @dataclass(frozen=True)
@@ -73,20 +74,20 @@ class Supply:
     Attributes:
         shape: That of every step's batch.
         summary: What a step takes, in words.
-        open: Builds the source, given what changes a request after so many steps.
-        preview: A small group from each domain, given the weights.
+        open: Builds the source, given the model and what changes a request after so many steps.
+        preview: A small group from each domain, given the model and its weights.
         lengths: Of the prompts that were tokenised in advance, which include the longest.
         notices: Lines to show before the run.
-        memory: The bytes of a device that the source takes, by what takes them.
+        work: The sizes that its `Sampler` is built with, if it has one.
     """
 
     shape: BatchShape
     summary: str
-    open: Callable[[Edit], Source]
-    preview: Callable[[Params], list[Group]]
+    open: Callable[[Model, Edit], Source]
+    preview: Callable[[Model, Params], list[Group]]
     lengths: Sequence[int]
     notices: Sequence[str] = ()
-    memory: Mapping[str, float] = field(default_factory=dict)
+    work: Mapping[str, int] = field(default_factory=dict)
 
 
 class Feed(Protocol):
@@ -95,7 +96,7 @@ class Feed(Protocol):
     def group_size(self, run: "Run") -> int: ...
 
     def prepare(
-        self, run: "Run", domains: Sequence[Domain], cleanup: ExitStack
+        self, run: "Run", domains: Sequence[Domain], placement: Placement, cleanup: ExitStack
     ) -> Callable[[Model], Supply]:
         """Checks what it can without a model, and returns the rest of the work."""
 

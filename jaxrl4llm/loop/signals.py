@@ -6,25 +6,29 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from jaxrl4llm.base.errors import Interrupted
+from jaxrl4llm.sharding import hosts
 
-class Interrupted(BaseException):
-    """Raised by `StopRequest.check`. Like KeyboardInterrupt, no `except Exception` swallows it."""
+
+def exit_as_signalled(number: int | None) -> None:
+    """Ends the program as the signal would have, if there was one."""
+    if number == signal.SIGINT:
+        raise KeyboardInterrupt
+    if number is not None:
+        raise SystemExit(128 + number)
 
 
 class StopRequest:
     def __init__(self) -> None:
-        self.signal: int | None = None
+        self._own: int | None = None
+
+    def received(self) -> int | None:
+        """That which this host or another has had."""
+        return self._own or hosts.asked_to_stop()
 
     def check(self) -> None:
-        if self.signal is not None:
+        if self.received() is not None:
             raise Interrupted
-
-    def exit(self) -> None:
-        """Ends the program as the signal would have, if there was one."""
-        if self.signal == signal.SIGINT:
-            raise KeyboardInterrupt
-        if self.signal is not None:
-            raise SystemExit(128 + self.signal)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -38,6 +42,7 @@ class StopRequest:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        if number == self.signal == signal.SIGINT:  # A second Ctrl-C does not wait.
+        if number == self._own == signal.SIGINT:  # A second Ctrl-C does not wait.
             raise KeyboardInterrupt
-        self.signal = number
+        self._own = number
+        hosts.ask_to_stop(number)

@@ -2,19 +2,26 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from jaxrl4llm.base.collation import collate
-from jaxrl4llm.base.protocols import Arrays, Params, Poll
-from jaxrl4llm.base.records import Group, Request
+from jaxrl4llm.base.errors import require
+from jaxrl4llm.base.protocols import Arrays, Params, Poll, no_poll
+from jaxrl4llm.base.records import Group, Request, without_rows
 from jaxrl4llm.checkpoint.store import Checkpoints, read_progress, read_tree, write_tree
 from jaxrl4llm.learner.learner import Learner, TrainState
 from jaxrl4llm.loop import storage
 from jaxrl4llm.loop.evaluation import evaluation_metrics
+from jaxrl4llm.loop.memory import new_learner
 from jaxrl4llm.loop.plan import Plan
 from jaxrl4llm.loop.statistics import rollout_metrics
 from jaxrl4llm.models.lora import merged_on
 from jaxrl4llm.plugins.prompter import Setting, WarmUp
+from jaxrl4llm.sharding import hosts
+from jaxrl4llm.sharding.hosts import led
+from jaxrl4llm.sharding.transfer import mesh_of, stored_on
 
 Outcome = tuple[dict[str, Any], list[Group]]
 
@@ -31,26 +38,43 @@ class Trainer:
     def __init__(self, plan: Plan) -> None:
         run, critic = plan.run, plan.critic.model if plan.critic else None
         self._plan, self.step = plan, plan.start
-        self._learner = Learner(plan.origin.model, run.algorithm, run.updates, critic=critic)
-        self._source = plan.supply.open(self._edit)
+        self._learner = new_learner(run, plan.origin.model, critic)
+        self._source = plan.supply.open(plan.origin.model, self._edit)
+        self._learner.prepare(plan.supply.shape, sampled=bool(plan.supply.work))
         self._reference: Params | None = None
         self._fitted: dict[str, Arrays] = {}
         if plan.start:
             self._resume()
-        storage.record_settings(plan)
+        led(partial(storage.record_settings, plan))
+        require(
+            all(hosts.gather(plan.folder.exists)),
+            f"not every host can see {plan.folder.path}, but each writes its part of a checkpoint; "
+            "put --out on gs:// or on a shared file system.",
+        )
         self.checkpoints = Checkpoints(plan.folder, run.keep_checkpoints)
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Waits for the last save, unless a failure has left the hosts out of step."""
+        in_step = not hosts.several()
+        try:
+            yield
+            in_step = True
+        finally:
+            if in_step:
+                self.checkpoints.close()
 
     def start(self, poll: Poll) -> Iterator[Outcome]:
         """Brings a new run to step 0, and yields each step of its warm-ups."""
         if self.step:
             return
         plan, run, model = self._plan, self._plan.run, self._plan.origin.model
-        storage.describe_models(plan)
+        led(partial(storage.describe_models, plan))
         params = plan.origin.read_params()
         data = [domain.data for domain in plan.domains]
-        setting = Setting(model, data, run.seed, plan.supply.shape, self._source.spare)
+        setting = Setting(model, data, run.seed, plan.supply.shape, self._spare)
         for prompter in run.prompters:
-            plan.folder.write_fitted(prompter.name, prompter.fit(setting, params))
+            led(partial(plan.folder.write_fitted, prompter.name, prompter.fit(setting, params)))
             fitted = self._fitted[prompter.name] = plan.folder.read_fitted(prompter.name)
             for phase, algorithm in prompter.warm_ups(setting, fitted):
                 learner = Learner(model, algorithm, run.updates)
@@ -61,19 +85,19 @@ class Trainer:
         if self._learner.needs.reference or run.updates.lora_rank:
             # The run keeps its own copy, because the model that it began with may change or vanish.
             write_tree(plan.folder.reference, params)
-            self._reference = params
+            self._reference = self._as_reference(params)
         critic = plan.critic.read_params() if plan.critic else None
         self.state = self._learner.init(params, critic=critic, seed=run.seed)
         del params, critic
         steps = run.algorithm.critics.warm_up if run.algorithm.critics else 0
-        phase = WarmUp("critic", steps, self._source.spare, plan.supply.shape)
+        phase = WarmUp("critic", steps, self._spare, plan.supply.shape)
         yield from self._warm_up(phase, self._learner.update_critics, poll)
         self._publish()
 
     def advance(self, sampling: Poll, updating: Poll) -> Outcome:
         """One step. If a poll raises, nothing that `save` writes has changed."""
         began, source_state = time.perf_counter(), self._source.state()
-        groups = self._source.take(sampling)
+        groups = led(partial(self._source.take, sampling), tell=without_rows)
         sampled = time.perf_counter()
         try:
             self.state, learned = self._learner.update(
@@ -94,7 +118,7 @@ class Trainer:
 
     def evaluate(self, poll: Poll) -> Outcome:
         """The reward of replies that were sampled, and the loss on those that were given."""
-        groups = self._source.held_out(poll)
+        groups = led(partial(self._source.held_out, poll), tell=without_rows)
         result = evaluation_metrics(groups, self._plan.run.evaluation.by)
         if given := [group for group in groups if not group.sampled]:
             batch = collate(given)
@@ -110,6 +134,13 @@ class Trainer:
     def params(self) -> Params:
         """The policy's weights, with any adapters merged."""
         return merged_on(self._plan.origin.model.decoder.mesh, self._learner.policy(self.state))
+
+    def _spare(self, step: int, poll: Poll = no_poll) -> list[Group]:
+        return led(partial(self._source.spare, step, poll), tell=without_rows)
+
+    def _as_reference(self, params: Params) -> Params | None:
+        mesh = mesh_of(self._learner.reference_shapes)
+        return stored_on(mesh, params) if mesh and self._learner.needs.reference else None
 
     def _publish(self) -> None:
         self._source.publish(self._learner.policy(self.state), self.step)
@@ -139,9 +170,10 @@ class Trainer:
     def _resume(self) -> None:
         plan, shapes = self._plan, self._learner.state_shapes
         saved = plan.folder.checkpoints / str(self.step)
-        if self._learner.needs.reference or shapes.frozen:
-            self._reference = read_tree(plan.folder.reference, shapes.frozen or shapes.params)
-        frozen = self._reference if shapes.frozen else None
+        frozen = read_tree(plan.folder.reference, shapes.frozen) if shapes.frozen else None
+        if self._learner.needs.reference:
+            kept = frozen or read_tree(plan.folder.reference, self._learner.reference_shapes)
+            self._reference = self._as_reference(kept)
         self.state = storage.read_state(saved, shapes)._replace(frozen=frozen)
         self._source.restore(read_progress(saved)["source"])
         self._publish()

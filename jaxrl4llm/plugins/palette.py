@@ -21,6 +21,7 @@ from jaxrl4llm.models.model import Model
 from jaxrl4llm.models.tokenizer import Tokenizer
 from jaxrl4llm.plugins import vae
 from jaxrl4llm.plugins.prompter import Setting, WarmUp
+from jaxrl4llm.sharding.transfer import to_host
 
 _MOST_ROWS = 8192
 # Sets the prefixes' randomness apart from the tokens', which has the same seed and id.
@@ -68,7 +69,7 @@ class Palette:
 
     def fit(self, setting: Setting, params: Params) -> Arrays:
         """The VAE, and the embeddings as they are now, since training will change the policy's."""
-        table = np.array(params["embedding"])
+        table = np.array(to_host(params["embedding"]))
         data = setting.data if self.data is None else [load_examples(self.data)]
         vectors = _mean_embeddings(table, setting.model.tokenizer, data)
         sizes = {"latent": self.latent, "hidden": self.hidden, "steps": self.vae_steps}

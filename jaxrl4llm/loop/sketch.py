@@ -1,0 +1,79 @@
+"""`check --topology`: will a run fit on a TPU slice? It needs no TPU, weights or tokenizer."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from jaxrl4llm.base.collation import BatchShape
+from jaxrl4llm.base.errors import require
+from jaxrl4llm.loop.judge import judge_work
+from jaxrl4llm.loop.memory import describe_memory
+from jaxrl4llm.loop.origin import description_of
+from jaxrl4llm.loop.overview import describe_sizes
+from jaxrl4llm.loop.plan import make_plan
+from jaxrl4llm.loop.sampled import Sampled
+from jaxrl4llm.loop.settings import Recorded, Run
+from jaxrl4llm.models.body import Body, describe_body
+from jaxrl4llm.rewards.endpoint import is_url
+from jaxrl4llm.rollout.fitting import fit_engine
+from jaxrl4llm.rollout.sizing import Rollout
+from jaxrl4llm.sharding.placement import place
+
+_USUAL_PROMPT = 512
+
+
+def sketch(
+    run: Run, recorded: Recorded, devices: Sequence[Any], prompt_tokens: int | None
+) -> Iterator[str]:
+    """Prompts are measured if there are data and a tokenizer, and no length is given."""
+    require(run.model, "no model is set; pass --model with a Hugging Face id or a folder.")
+    require(
+        prompt_tokens is None or prompt_tokens > 0,
+        f"--prompt-tokens is {prompt_tokens}; set it to 1 or more.",
+    )
+    has_tokenizer = (description_of(run.model or "") / "tokenizer.json").is_file()
+    if run.data is not None and has_tokenizer and not prompt_tokens:
+        with ExitStack() as cleanup:
+            yield from describe_sizes(make_plan(run, recorded, cleanup, devices))
+    else:
+        yield from _from_shapes(run, devices, prompt_tokens)
+    yield f"\nIt fits on {len(devices)} x {devices[0].device_kind}. It was compiled, and not run."
+
+
+def _from_shapes(run: Run, devices: Sequence[Any], prompt_tokens: int | None) -> Iterator[str]:
+    placement, budget = place(run.mesh, devices), run.sampling.max_new_tokens
+    added = sum(prompter.length for prompter in run.prompters)
+    prompt, size = (prompt_tokens or _USUAL_PROMPT) + added, run.source.group_size(run)
+
+    def body(name: str, role: str) -> Body:
+        return describe_body(description_of(name), placement.of(role), run.dtype)
+
+    model, critics = (
+        body(run.model or "", "learner").for_episodes(prompt + budget),
+        run.algorithm.critics,
+    )
+    limit, width = model.decoder.config.context_length, model.decoder.config.width
+    require(
+        prompt + budget <= limit,
+        f"an episode may have {prompt + budget:,} tokens, but the model holds {limit:,}; lower "
+        "--prompt-tokens or --max-new-tokens.",
+    )
+    yield (
+        f"{run.model} in {model.decoder.dtype.name}: {run.prompts} prompts of {prompt:,} tokens"
+        f"{'' if prompt_tokens else ' (assumed; see --prompt-tokens)'} x {size} replies of "
+        f"{budget:,} a step"
+    )
+    critic = (
+        body(critics.model, "critic").for_episodes(prompt + budget)
+        if critics and critics.model
+        else None
+    )
+    if run.judge and not is_url(run.judge):
+        fit_engine(body(run.judge, "judge"), Rollout(), judge_work(thinking=0))
+    shape = BatchShape(
+        run.prompts, run.prompts * size, prompt, budget, (added, width * bool(added))
+    )
+    work = {"replies": shape.rows, "prompt_length": prompt, "max_new_tokens": budget}
+    yield from describe_memory(
+        run, model, critic, shape, work if isinstance(run.source, Sampled) else {}
+    )

@@ -1,0 +1,53 @@
+"""What `config.json` alone says of a model, and where each role runs it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import jax.numpy as jnp
+
+from jaxrl4llm.base.errors import unknown
+from jaxrl4llm.base.files import read_json
+from jaxrl4llm.models.config import parse_config
+from jaxrl4llm.models.decoder import Decoder, parameter_count
+from jaxrl4llm.sharding.mesh import Dimensions, make_mesh, on_cpu
+from jaxrl4llm.sharding.placement import Placement
+
+_COMPUTE_DTYPES = ("float32", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Body:
+    """`decoder` is on the mesh of the placement's role, which is where weights are read to."""
+
+    decoder: Decoder
+    placement: Placement
+
+    def decoder_for(self, role: str) -> Decoder:
+        mesh = self.placement.mesh(_dimensions(self.decoder), role, beside=self.decoder.mesh)
+        return replace(self.decoder, mesh=mesh)
+
+    def for_episodes(self, tokens: int) -> Self:
+        """Laid out for training on episodes of this length. Weights must be read afterwards."""
+        placement = replace(self.placement, tokens=tokens)
+        return replace(self, decoder=_placed(self.decoder, placement), placement=placement)
+
+
+def describe_body(folder: Path, placement: Placement, dtype: str | None) -> Body:
+    single = make_mesh({}, placement.everything[:1])
+    dtype = dtype or ("float32" if on_cpu(single) else "bfloat16")
+    if dtype not in _COMPUTE_DTYPES:
+        raise unknown("dtype", dtype, _COMPUTE_DTYPES)
+    config = parse_config(read_json(folder / "config.json"))
+    unplaced = Decoder(config, single, jnp.dtype(dtype), config.vocab_size)
+    return Body(_placed(unplaced, placement), placement)
+
+
+def _placed(decoder: Decoder, placement: Placement) -> Decoder:
+    return replace(decoder, mesh=placement.mesh(_dimensions(decoder), placement.role))
+
+
+def _dimensions(decoder: Decoder) -> Dimensions:
+    c, size = decoder.config, parameter_count(decoder.shapes()) * decoder.dtype.itemsize
+    experts = c.experts.count if c.experts else None
+    return Dimensions(c.width, c.mlp_width, c.layers, c.kv_heads, experts, size)

@@ -1,0 +1,33 @@
+"""Builds an engine with as many slots as the compiler finds room for."""
+
+from collections.abc import Mapping
+
+from jaxrl4llm.models.body import Body
+from jaxrl4llm.rollout.engine import Engine
+from jaxrl4llm.rollout.sizing import Rollout, size_options
+from jaxrl4llm.rollout.stepping import BuildEngine, Steppable
+from jaxrl4llm.rollout.weights import sampler_weights
+from jaxrl4llm.sharding.room import bytes_per_device
+
+_ADVICE = ", fewer tokens or Rollout.slots, or a rollout mesh with a larger tensor axis"
+
+
+def fit_engine(
+    model: Body, rollout: Rollout, work: Mapping[str, int], build: BuildEngine = Engine
+) -> Steppable:
+    """`work` is that of `size_options`. Only our own engine's programs can be analysed."""
+    judging, room = model.placement.role == "judge", model.placement.room
+    decoder = model.decoder_for("judge" if judging else "rollout")
+    name, phase = ("judge", "judging") if judging else ("sampler", "sampling")
+    room.hold(f"{name}'s weights", decoder.mesh, bytes_per_device(sampler_weights(decoder)))
+    options = size_options(decoder, rollout, room.spare(decoder.mesh), **work)
+    engine = room.fit(
+        phase,
+        decoder.mesh,
+        (build(decoder, sizes) for sizes in options),
+        lambda engine: engine.working_bytes() if isinstance(engine, Engine) else 0,
+        _ADVICE,
+    )
+    if judging:  # It works while the sampler's cache is in use.
+        room.hold("judge's cache", decoder.mesh, room.phases.pop(phase).size)
+    return engine

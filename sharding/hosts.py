@@ -1,0 +1,177 @@
+"""Several hosts that run one program. With a single host, everything here is a plain call.
+
+Hosts must launch the same device work in the same order. So whatever depends on a clock, a signal,
+a reward or a file that is being written goes inside `led`: host 0 runs it and tells the others the
+outcome. Meanwhile they repeat the `mirrored` methods that it calls.
+"""
+
+import functools
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import jax
+
+from jaxrl4llm.base.errors import HostFailed, Interrupted, RunFailed, UsageError, require
+from jaxrl4llm.sharding.channel import Channel
+
+T = TypeVar("T")
+P = ParamSpec("P")
+# The failures that leave the hosts in step, so that they may still save together.
+_SHARED = {kind.__name__: kind for kind in (Interrupted, RunFailed, UsageError)}
+_LAUNCHERS = ("JAX_NUM_PROCESSES", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+_TIMEOUT = "JAXRL4LLM_HOST_TIMEOUT"
+
+_enrolled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+_agreed: dict[str, Any] = {}
+_alone = False
+
+
+def join() -> None:
+    """Meets the other hosts if the environment says that there are any. Call it before JAX runs."""
+    if jax.distributed.is_initialized():
+        return
+    count = next((_number(name) for name in _LAUNCHERS if os.environ.get(name)), None)
+    if (count or 1) > 1 or (count is None and os.environ.get("JAX_COORDINATOR_ADDRESS")):
+        _initialize(count)
+    require(
+        jax.distributed.is_initialized() or jax.process_count() == 1,
+        f"this slice has {jax.process_count()} hosts; run the command on each, with "
+        f"JAX_NUM_PROCESSES={jax.process_count()} set.",
+    )
+
+
+def several() -> bool:
+    return jax.distributed.is_initialized() and jax.process_count() > 1
+
+
+def is_leader() -> bool:
+    return not several() or _channel().rank == 0
+
+
+def led(work: Callable[[], T], tell: Callable[[T], Any] = lambda result: result) -> T:
+    """Runs `work` on host 0. The others get `tell` of its result, or its failure."""
+    if _alone or not several():
+        return work()
+    if not is_leader():
+        return _follow()  # type: ignore[no-any-return]
+    try:
+        with _being_alone(True):
+            result = work()
+    except BaseException as error:
+        _channel().send(("raise", type(error).__name__, str(error)))
+        raise
+    _channel().send(("return", tell(result)))
+    return result
+
+
+def privately(work: Callable[[], T]) -> T:
+    """Like `led`, but the others get `None`, so the result is only for use inside `led`."""
+    return led(work, tell=lambda result: None)
+
+
+def enrol(target: Any) -> int:
+    """Names an object with `mirrored` methods. Hosts make theirs in the same order."""
+    _enrolled[number := next(_numbers)] = target
+    return number
+
+
+def mirrored(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
+    """Inside `led`, every host runs the method on its own object with the same `enrolled`."""
+
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if not _alone:
+            return method(self, *args, **kwargs)
+        _channel().send(("call", self.enrolled, method.__name__, args, kwargs))
+        with _being_alone(False):
+            return method(self, *args, **kwargs)
+
+    return call
+
+
+def gather(value: T) -> list[T]:
+    """Each host's value, once all have given one."""
+    assert not _alone, "the other hosts are not here to answer"
+    return _channel().gather(value) if several() else [value]
+
+
+def agreed(name: str, value: T) -> T:
+    """The least of the hosts' values for something that never changes."""
+    if not several():
+        return value
+    if name not in _agreed:
+        _agreed[name] = min(gather(value))  # type: ignore[type-var]
+    return _agreed[name]  # type: ignore[no-any-return]
+
+
+def ask_to_stop(signal: int) -> None:
+    if several():
+        _channel().post_signal(signal)
+
+
+def asked_to_stop() -> int | None:
+    """The signal that any host has had."""
+    return _channel().posted_signal() if several() else None
+
+
+def _follow() -> Any:
+    while (message := _channel().receive())[0] == "call":
+        _, number, name, args, kwargs = message
+        with suppress(*_SHARED.values()):  # Host 0 meets the same, and says what comes of it.
+            getattr(_enrolled[number], name)(*args, **kwargs)
+    if message[0] == "return":
+        return message[1]
+    _, kind, text = message
+    raise _SHARED[kind](text) if kind in _SHARED else HostFailed(f"host 0 failed: {kind}: {text}")
+
+
+@contextmanager
+def _being_alone(alone: bool) -> Iterator[None]:
+    global _alone
+    before, _alone = _alone, alone
+    try:
+        yield
+    finally:
+        _alone = before
+
+
+@functools.cache
+def _channel() -> Channel:
+    return Channel()
+
+
+def _initialize(count: int | None) -> None:
+    """JAX finds whatever is not given, on Slurm, Open MPI, Kubernetes and Cloud TPU."""
+    address, rank = os.environ.get("JAX_COORDINATOR_ADDRESS"), _number("JAX_PROCESS_ID")
+    seconds = _number(_TIMEOUT) or 60
+    # JAX would listen on every interface, even for hosts that are all this machine.
+    on_loopback = (address or "").startswith(("127.", "localhost:", "[::1]"))
+    try:
+        # It would take SIGTERM for itself.
+        jax.config.update("jax_enable_preemption_service", False)
+        jax.distributed.initialize(
+            address,
+            count,
+            rank,
+            cluster_detection_method=None if None in (address, count, rank) else "deactivate",
+            coordinator_bind_address=address if on_loopback else None,
+            heartbeat_timeout_seconds=seconds,
+            shutdown_timeout_seconds=seconds,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise UsageError(
+            f"cannot join the other hosts ({error}). Before anything uses JAX, set "
+            "JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES and JAX_PROCESS_ID on each, or "
+            "JAX_NUM_PROCESSES=1 to run alone."
+        ) from error
+
+
+def _number(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    require(not text or text.isdecimal(), f"{name} is {text!r}; set it to a whole number.")
+    return int(text) if text else None

@@ -1,0 +1,158 @@
+"""Gives each role its devices and layout, from a text such as `fsdp=4; rollout: tensor=4`."""
+
+import logging
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jaxrl4llm.base.errors import require, unknown
+from jaxrl4llm.sharding import hosts
+from jaxrl4llm.sharding.mesh import (
+    AXES,
+    Dimensions,
+    check_layout,
+    make_mesh,
+    sampling_layout,
+    training_layout,
+)
+from jaxrl4llm.sharding.room import Room
+
+ROLES = ("learner", "rollout", "reference", "critic", "judge")
+_SAMPLING = ("rollout", "judge")
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A role's devices, and its axes' sizes unless those are to be chosen."""
+
+    devices: tuple[Any, ...]
+    sizes: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a run's models live. A role without a seat of its own has the learner's.
+
+    Attributes:
+        seats: By role.
+        everything: All devices that there are.
+        room: What is kept on them.
+        role: That for which weights are read.
+        tokens: The longest episode, once that is known.
+    """
+
+    seats: Mapping[str, Seat]
+    everything: tuple[Any, ...]
+    room: Room = field(default_factory=Room)
+    role: str = "learner"
+    tokens: int = 0
+
+    def of(self, role: str) -> "Placement":
+        return replace(self, role=role)
+
+    def mesh(self, model: Dimensions, role: str, beside: Mesh | None = None) -> Mesh:
+        """On the devices of `beside` it keeps their order, so that one program can span both."""
+        seat = self.seats.get(role, self.seats["learner"])
+        if role in _SAMPLING:
+            sizes = seat.sizes or sampling_layout(model, seat.devices)
+        else:
+            sizes = seat.sizes or training_layout(model, seat.devices, self.tokens)
+        check_layout(sizes, model)
+        if beside is not None and set(beside.devices.flat) == set(seat.devices):
+            return make_mesh(sizes, list(beside.devices.flat))
+        return make_mesh(sizes, seat.devices, arrange=len(seat.devices) == len(self.everything))
+
+
+def place(spec: str | None = None, devices: Sequence[Any] | None = None) -> Placement:
+    """`devices` stands in for JAX's own, which are those of all hosts."""
+    if devices is None:
+        hosts.join()
+        devices = jax.devices()
+    ordered = sorted(devices, key=lambda device: device.process_index)
+    by_host = [list(own) for _, own in groupby(ordered, lambda device: device.process_index)]
+    wishes = _parse(spec or "")
+    claimed = {n for _, numbers in wishes.values() for n in numbers or ()}
+    everything = range(len(by_host[0]))
+    sizes, numbers = wishes.pop("learner", ({}, None))
+    left = [n for n in everything if n not in claimed]
+    if not left or math.prod(sizes.values()) > len(left) * len(by_host):
+        left = list(everything)
+    seats = {"learner": _seat(spec, sizes, numbers or left, by_host)}
+    for role, (sizes, own) in wishes.items():
+        seats[role] = _seat(spec, sizes, own or numbers or left, by_host)
+    if (used := len({one for seat in seats.values() for one in seat.devices})) < len(devices):
+        _log.warning("mesh %r uses %d of %d devices.", spec, used, len(devices))
+    return Placement(seats, tuple(devices))
+
+
+def _seat(
+    spec: str | None, sizes: Mapping[str, int], numbers: Sequence[int], by_host: list[list[Any]]
+) -> Seat:
+    """Every host has an equal part in every role, so that all run the same programs."""
+    local, kind = len(by_host[0]), by_host[0][0].platform
+    require(
+        numbers[-1] < local,
+        f"mesh {spec!r} names device {numbers[-1]}, but a host has {local} ({kind}); number them "
+        f"from 0 to {local - 1}.",
+    )
+    offered = len(numbers) * len(by_host)
+    needed = math.prod(sizes.values()) if sizes else offered
+    require(
+        needed <= offered,
+        f"mesh {spec!r} needs {needed} devices but has {offered} ({kind}). The nearest that fits "
+        f"is {_shrunk(sizes, offered)!r}; or leave the mesh out.",
+    )
+    require(
+        needed % len(by_host) == 0,
+        f"mesh {spec!r} has {needed} devices, which {len(by_host)} hosts cannot share evenly; "
+        f"give it a multiple of {len(by_host)}.",
+    )
+    return Seat(tuple(own[n] for own in by_host for n in numbers[: needed // len(by_host)]), sizes)
+
+
+def _parse(spec: str) -> dict[str, tuple[dict[str, int], range | None]]:
+    wishes = {}
+    for entry in filter(str.strip, spec.split(";")):
+        role, _, settings = entry.rpartition(":")
+        if (role := role.strip() or "learner") not in ROLES:
+            raise unknown("role in the mesh", role, ROLES, "Put ; between roles.")
+        require(role not in wishes, f"mesh {spec!r} gives the {role} twice; keep one.")
+        wishes[role] = _parse_settings(settings, spec)
+    return wishes
+
+
+def _parse_settings(settings: str, spec: str) -> tuple[dict[str, int], range | None]:
+    sizes: dict[str, int] = {}
+    numbers = None
+    for part in settings.split(","):
+        axis, _, size = (piece.strip() for piece in part.partition("="))
+        if axis == "devices" and numbers is None:
+            ends = re.fullmatch(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", size)
+            numbers = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else None
+            require(numbers, f"cannot read {part!r} in mesh {spec!r}; write as in devices=4-7.")
+            continue
+        require(
+            size.isdecimal() and int(size) > 0 and axis not in sizes,
+            f"cannot read {part!r} in mesh {spec!r}; give each axis one positive size, "
+            "as in 'data=2,fsdp=2,tensor=2'.",
+        )
+        if axis not in AXES:
+            raise unknown("mesh axis", axis, AXES)
+        sizes[axis] = int(size)
+    return sizes, numbers
+
+
+def _shrunk(sizes: Mapping[str, int], devices: int) -> str:
+    kept = {}
+    for axis in ("tensor", "sequence", "expert", "data"):
+        kept[axis] = math.gcd(sizes.get(axis, 1), devices)
+        devices //= kept[axis]
+    kept["fsdp"] = devices
+    return ",".join(f"{axis}={kept[axis]}" for axis in AXES if kept[axis] > 1) or "data=1"

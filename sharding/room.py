@@ -1,0 +1,107 @@
+"""What a run keeps on each device, and whether a compiled program fits beside it."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import Mesh
+
+from jaxrl4llm.base.errors import UsageError
+from jaxrl4llm.sharding import hosts
+from jaxrl4llm.sharding.mesh import device_memory, on_cpu
+
+T = TypeVar("T")
+GIB = 2**30
+# The rest is lost between allocations.
+_USABLE = 0.97
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Use:
+    """Bytes on each device of a mesh."""
+
+    mesh: Mesh
+    size: float
+
+
+class Room:
+    """Kept by name, so that building a part again does not count it twice.
+
+    Attributes:
+        held: What stays for the whole run.
+        phases: What each program needs on top of that while it runs. They take turns.
+    """
+
+    def __init__(self) -> None:
+        self.held: dict[str, Use] = {}
+        self.phases: dict[str, Use] = {}
+
+    def hold(self, name: str, mesh: Mesh, size: float) -> None:
+        if size:
+            self.held[name] = Use(mesh, size)
+
+    def held_on(self, device: Any) -> dict[str, float]:
+        return {name: use.size for name, use in self.held.items() if device in use.mesh.devices}
+
+    def spare(self, mesh: Mesh) -> float:
+        """On the fullest of its devices."""
+        fullest = max(sum(self.held_on(device).values()) for device in mesh.devices.flat)
+        return _USABLE * device_memory(mesh) - fullest
+
+    def fit(
+        self,
+        phase: str,
+        mesh: Mesh,
+        options: Iterable[T],
+        need: Callable[[T], float],
+        advice: str = "",
+    ) -> T:
+        """The first option whose programs fit. `need` compiles them, and returns their bytes."""
+        spare, size = self.spare(mesh), math.inf
+        for option in options:
+            try:
+                size = need(option)
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                size = math.inf
+            if (size := max(hosts.gather(size))) <= spare:
+                break
+        self.phases[phase] = Use(mesh, size)
+        if size > spare:
+            self._refuse(phase, advice)
+        return option
+
+    def _refuse(self, phase: str, advice: str) -> None:
+        mesh, size = self.phases[phase].mesh, self.phases[phase].size
+        held = max(map(self.held_on, mesh.devices.flat), key=lambda own: sum(own.values()))
+        needs = f"{size / GIB:.1f} GiB" if size < math.inf else "more than the compiler allows"
+        message = (
+            f"{phase} does not fit: it needs {needs} of a device, beside "
+            f"{sum(held.values()) / GIB:.1f} GiB that stay there ({itemized(held)}), and a device "
+            f"has {device_memory(mesh) / GIB:.1f}. Use more devices or a smaller model{advice}."
+        )
+        if not on_cpu(mesh):
+            raise UsageError(message)
+        _log.warning("%s", message)  # A host may swap.
+
+
+def bytes_per_device(shapes: Any) -> int:
+    leaves = jax.tree.leaves(shapes)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def program_bytes(compiled: Any, held: Any = None) -> int:
+    """By the compiler's analysis, and without the arguments that are `held` anyway."""
+    found = compiled.memory_analysis()
+    arguments = max(found.argument_size_in_bytes - bytes_per_device(held), 0)
+    results = found.output_size_in_bytes - found.alias_size_in_bytes
+    return int(arguments + results + found.temp_size_in_bytes + found.generated_code_size_in_bytes)
+
+
+def itemized(sizes: dict[str, float]) -> str:
+    return ", ".join(f"{name} {size / GIB:.2f}" for name, size in sizes.items())

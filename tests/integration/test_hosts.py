@@ -1,0 +1,105 @@
+"""Two real processes on `jax.distributed`."""
+
+import json
+import signal
+
+import numpy as np
+import pytest
+
+import jaxrl4llm
+from jaxrl4llm.checkpoint.folder import RunFolder
+from tests import tiny
+from tests.integration.launching import loopback_only, statuses, two_hosts, wait_until
+from tests.support import ONE_DEVICE, as_arguments, assert_trees_close
+
+pytestmark = loopback_only
+TRAIN = ["-m", "jaxrl4llm", "train"]
+# With plain SGD, a weight's change is its gradient.
+BINDINGS = ["Updates.optimizer = @sgd()", "sgd.learning_rate = 0.1", "kl_penalty.coef = 0.1"]
+# It notes who calls it, and waits while it has been called more often than `allowed` says.
+REWARD = """
+import os, pathlib, time
+
+def letters(completion):
+    here = pathlib.Path(__file__).parent
+    with (here / "calls").open("a") as calls:
+        calls.write(os.environ.get("RANK", "-"))
+    while (here / "calls").stat().st_size > int((here / "allowed").read_text() or 0):
+        time.sleep(0.02)
+    return sum(c.islower() for c in completion) / 8
+"""
+SCRIPT = """
+import json, sys
+import jaxrl4llm
+
+flags, exported = json.loads(sys.argv[1]), sys.argv[2]
+run = jaxrl4llm.train("ppo", **flags)
+run.export(exported)
+print("result", json.dumps([run.generate("hi", max_new_tokens=8), run.evaluations[-1]["reward"]]))
+"""
+
+
+def test_a_run_outlives_preemption_and_a_dead_host_and_equals_one_devices(flags, tmp_path):
+    calls, allowed, folder = tmp_path / "calls", tmp_path / "allowed", RunFolder(tmp_path / "run")
+    (tmp_path / "reward.py").write_text(REWARD)
+    calls.touch()
+    flags = flags | {"reward": f"{tmp_path}/reward.py:letters", "steps": 5, "eval_every": 0}
+    flags |= {"lr": None, "save_every": 1}
+
+    def start(mesh, steps, **changes):
+        """The step after `steps` more waits for its rewards."""
+        calls.write_text("")
+        allowed.write_text(str(12 * steps))
+        options = as_arguments(flags | {"mesh": mesh, "out": folder.path} | changes)
+        return two_hosts([*TRAIN, "grpo", *options, *(f"-b{b}" for b in BINDINGS)], tmp_path)
+
+    with start("fsdp=2,tensor=2", 2, save_every=0) as hosts:
+        wait_until(lambda: calls.stat().st_size > 24, hosts)
+        hosts[1].send_signal(signal.SIGTERM)
+        assert statuses(hosts) == [128 + signal.SIGTERM] * 2
+    assert "in 2 hosts" in hosts[0].said() and "Saved step 2" in hosts[0].said()
+    assert "step" not in hosts[1].said()
+    assert folder.saved_steps() == [2] and set(calls.read_text()) == {"0"}
+
+    with start("sequence=2; rollout: devices=1, tensor=2; reference: devices=1", 1) as hosts:
+        wait_until(lambda: calls.stat().st_size > 12 and 3 in folder.saved_steps(), hosts)
+        hosts[1].kill()
+        allowed.write_text("999")
+        assert statuses(hosts)[0] != 0
+    assert folder.saved_steps()[-1] == 3
+
+    got = jaxrl4llm.train("grpo", **flags, out=folder.path, bindings=BINDINGS)
+    want = jaxrl4llm.train("grpo", **flags, out=tmp_path / "one", bindings=BINDINGS)
+    assert_trees_close(got.params, want.params)
+    for name in ("step", "reward", "grad_norm", "kl"):
+        assert_trees_close(*([step[name] for step in run.metrics] for run in (got, want)))
+    assert min(step["grad_norm"] for step in got.metrics) > 0.01
+
+
+def test_experts_critics_a_judge_and_export_work_from_python_under_slurm(flags, tmp_path):
+    model = tiny.write_model(tmp_path / "moe", **tiny.VARIANTS["qwen3_moe"])
+    judge = tiny.write_model(tmp_path / "judge", max_position_embeddings=2048)
+    flags = flags | {"model": str(model), "steps": 1, "lora_rank": 2, "judge": str(judge)}
+    flags |= {"reward": f"{flags['reward']} + judge", "prompts": 2, "bindings": BINDINGS[:2]}
+    flags |= {"lr": None}
+    shared = json.dumps(flags | {"mesh": None, "out": str(tmp_path / "run")})
+    with two_hosts(["-c", SCRIPT, shared, tmp_path / "export"], tmp_path, slurm=True) as hosts:
+        want = jaxrl4llm.train("ppo", **flags, out=tmp_path / "one")
+        assert statuses(hosts) == [0, 0]
+    for host in hosts:
+        text, reward = json.loads(host.said().partition("result ")[2].splitlines()[0])
+        assert text == want.generate("hi", max_new_tokens=8)
+        assert reward == pytest.approx(want.evaluations[-1]["reward"], abs=1e-5)
+    exported = jaxrl4llm.load(tmp_path / "export", mesh=ONE_DEVICE).params
+    assert_trees_close(exported, want.params)
+    start = jaxrl4llm.load(model, mesh=ONE_DEVICE).params
+    assert np.abs(exported["layers"]["out"]["kernel"] - start["layers"]["out"]["kernel"]).max() > 1e-4
+
+
+def test_hosts_that_were_given_different_runs_both_say_so(flags, tmp_path):
+    arguments = [*TRAIN, "grpo", *as_arguments(flags | {"mesh": None, "out": tmp_path / "run"})]
+    with two_hosts(arguments, tmp_path, second=("--seed", "1")) as hosts:
+        assert statuses(hosts) == [2, 2]
+    for host in hosts:
+        assert "hosts differ in Run.seed: host 0 has 0 and host 1 has 1" in host.said()
+    assert not (tmp_path / "run").exists()
