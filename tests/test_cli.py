@@ -1,5 +1,7 @@
 import json
 import re
+import socket
+import sys
 
 import huggingface_hub
 import pytest
@@ -147,3 +149,18 @@ def test_a_failed_run_exits_with_1_and_a_rewards_text_stays_text(cli, flags, tmp
     changes = {"reward": f"{tmp_path}/r.py:f", "out": tmp_path / "r"}
     status, _, err = cli("train", "grpo", *as_arguments(flags | changes))
     assert status == 1 and r"[/bold] \x1b[2J" in err and "\x1b" not in err
+
+
+def test_serve_names_a_mistake_before_it_loads_a_model(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jetstream.core.orchestrator", None)
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        mistakes = {
+            "required: --jetstream": [],
+            "already in use": ["--jetstream", "--port", other.getsockname()[1]],
+            "from 1 to 65535": ["--jetstream", "--port", 70000],
+            "--slots is 0": ["--jetstream", "--port", 0, "--slots", 0],
+            "pip install google-jetstream": ["--jetstream", "--port", 0],
+        }
+        for message, options in mistakes.items():
+            status, out, err = cli("serve", "./no/such", *options)
+            assert (status, out) == (2, "") and message in err

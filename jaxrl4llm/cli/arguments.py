@@ -58,7 +58,7 @@ def _train(parser: _Parser) -> None:
     parser.add("-b", "--bind", action="append", dest="bindings", metavar="BINDING", help=help)
 
 
-def _sampling(parser: _Parser) -> None:
+def _drawing(parser: _Parser) -> None:
     parser.add("model", metavar="MODEL", help=_MODEL_HELP)
     parser.add("--max-new-tokens", type=int, help="the most tokens in a reply (default 256)")
     parser.add("--temperature", type=float, help="0 is greedy (default 1)")
@@ -66,6 +66,10 @@ def _sampling(parser: _Parser) -> None:
     parser.add("--top-p", type=float, help="keep the likeliest tokens that hold this share")
     parser.add("--seed", type=int, help="drives sampling (default 0)")
     parser.add_flags("dtype", "mesh", "system", "chat_args", "plain")
+
+
+def _sampling(parser: _Parser) -> None:
+    _drawing(parser)
     parser.add(
         "--stop", action="append", dest="stop_strings", metavar="STOP", help=FLAGS["stop"].help
     )
@@ -102,6 +106,16 @@ def _eval(parser: _Parser) -> None:
     _sampling(parser)
 
 
+def _serve(parser: _Parser) -> None:
+    help = "speak JetStream's gRPC protocol; needs the extra of that name"
+    parser.add("--jetstream", action="store_true", required=True, help=help)
+    parser.add("--port", type=int, help="on 127.0.0.1; 0 picks a free one (default 9000)")
+    parser.add("--slots", type=int, help="replies decoded at once (default 8)")
+    help = "longer prompts are refused (default 1024, or what the model has room for)"
+    parser.add("--max-prompt-tokens", type=int, help=help)
+    _drawing(parser)
+
+
 def _data(parser: _Parser) -> None:
     parser.add("data", metavar="D", help="a file, tfds:NAME[:SPLIT] or task:NAME")
     parser.add_flags(*_READING)
@@ -132,6 +146,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], Callable[[_Parser], None]]] = {
     "eval": (commands.evaluate, _eval),
     "generate": (commands.generate, _generate),
     "attention": (commands.attention, _attention),
+    "serve": (commands.serve, _serve),
     "export": (commands.export, _export),
     "recipes": (commands.recipes, lambda parser: None),
 }

@@ -13,6 +13,8 @@ from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.text import printable
 from jaxrl4llm.config.recipes import shipped, summary
 
+_LOADING = {"mesh", "dtype", "system", "chat_args", "plain"}
+
 
 def train(recipes: list[str], **flags: Any) -> None:
     """Train a model, or resume the run in --out."""
@@ -99,6 +101,17 @@ def attention(model: str, as_json: bool = False, out: str | None = None, **optio
         heat.write_page(scores, Path(out))
 
 
+def serve(model: str, jetstream: bool, **options: Any) -> None:
+    """Answer requests on 127.0.0.1, until Ctrl-C or SIGTERM."""
+    from jaxrl4llm.loop.serving import serve_jetstream
+
+    def announce(address: str) -> None:
+        print(f"Serving JetStream's gRPC protocol on {address}", flush=True)
+
+    loading = {name: options.pop(name) for name in options.keys() & _LOADING}
+    serve_jetstream(lambda: jaxrl4llm.load(model, **loading), announce, **options)
+
+
 def export(model: str, folder: str, **options: Any) -> None:
     """Write a complete Hugging Face folder, or a PEFT adapter."""
     print(printable(str(jaxrl4llm.load(model).export(folder, **options))))
@@ -113,5 +126,4 @@ def recipes() -> None:
 
 def _load(model: str, options: dict[str, Any]) -> "jaxrl4llm.Policy":
     """Takes the options that are the model's out of `options`."""
-    names = options.keys() & {"mesh", "dtype", "system", "chat_args", "plain"}
-    return jaxrl4llm.load(model, **{name: options.pop(name) for name in names})
+    return jaxrl4llm.load(model, **{name: options.pop(name) for name in options.keys() & _LOADING})

@@ -1,0 +1,197 @@
+"""Lets our scheduler step another JetStream engine. JetStream itself is not imported."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl4llm.base.errors import RunFailed, UsageError, require
+from jaxrl4llm.base.protocols import Params
+from jaxrl4llm.base.records import Sampling
+from jaxrl4llm.models.decoder import Decoder
+from jaxrl4llm.rollout.engine import ExistingPrefix
+from jaxrl4llm.rollout.results import ResultTokens
+from jaxrl4llm.rollout.sampling import Settings
+from jaxrl4llm.rollout.sizing import EngineSizes
+from jaxrl4llm.rollout.stepping import BuildEngine
+
+# A token and its log-probability.
+_Drawn = tuple[int, float]
+
+
+def foreign_engine(
+    engine: Any, *, temperature: float, top_k: int = 0, top_p: float = 1.0, log_prob: bool = False
+) -> BuildEngine:
+    """For `Sampler(engine=...)`, whose `set_params` then takes weights in `engine`'s own form.
+
+    Args:
+        engine: Follows the Engine API of JetStream 0.2.2, or the later one.
+        temperature: With `top_k` and `top_p`, how the engine has been set up to draw. The API
+            cannot change that for a request, so one that asks for anything else is refused.
+        top_k: As in `Sampling`.
+        top_p: As in `Sampling`.
+        log_prob: Vouches that the engine's `log_prob` means what `Completion.logp` does. Otherwise
+            each is NaN: some engines fill the field with zeros, or leave out the temperature.
+    """
+    require(
+        engine.samples_per_slot == 1,
+        f"the engine draws {engine.samples_per_slot} samples in a slot; set it up to draw 1.",
+    )
+    fixed = Sampling(temperature=temperature, top_k=top_k, top_p=top_p)
+    return partial(_Adapter, engine, fixed, log_prob)
+
+
+class _Prompt(NamedTuple):
+    """It is computed on insertion, for each reply, since an engine may consume a prefix."""
+
+    params: Params
+    tokens: list[int]
+    settings: Settings
+    cache: None = None
+
+    @property
+    def logits(self) -> Any:
+        raise UsageError("a JetStream engine does not show its logits; use the usual sampler.")
+
+
+@dataclass
+class _Slot:
+    """What the engine does not know: when the reply ends."""
+
+    left: int
+    stop_ids: list[int]
+    unsent: list[_Drawn] = field(default_factory=list)
+
+    def take(self, drawn: list[_Drawn]) -> None:
+        for token, logp in drawn:
+            if self.left:
+                self.unsent.append((token, logp))
+                self.left = 0 if token in self.stop_ids else self.left - 1
+
+
+class _State(NamedTuple):
+    inner: Any
+    slots: dict[int, _Slot]
+
+
+class _Adapter:
+    """Every token comes out of `generate`, so both versions of the API look the same."""
+
+    def __init__(
+        self, engine: Any, fixed: Sampling, log_prob: bool, decoder: Decoder, sizes: EngineSizes
+    ) -> None:
+        limit = engine.max_prefill_length
+        require(
+            sizes.prompt_length <= limit,
+            f"the engine takes prompts of {limit:,} tokens, not {sizes.prompt_length:,}; shorten "
+            "them, or raise its max_prefill_length.",
+        )
+        self._engine, self._fixed, self._log_prob, self.decoder = engine, fixed, log_prob, decoder
+        self.sizes = replace(
+            sizes,
+            slots=engine.max_concurrent_decodes,
+            prompt_length=limit,
+            total_length=sizes.total_length - sizes.prompt_length + limit,
+            fanout=1,
+        )
+
+    def load_params(self, params: Any) -> Params:
+        return {"foreign": params}
+
+    def init_decode_state(self) -> _State:
+        return _State(self._engine.init_decode_state(), {})
+
+    def prefill(
+        self,
+        *,
+        params: Params,
+        existing_prefix: ExistingPrefix | None = None,
+        padded_tokens: Any,
+        true_length: int,
+        sampler: Settings,
+        embeddings: Any = None,
+    ) -> tuple[_Prompt, ResultTokens]:
+        require(embeddings is None, "a JetStream engine takes no embeddings; give only tokens.")
+        common = existing_prefix.common_prefix_tokens if existing_prefix else ()
+        prompt = _Prompt(params, [*common, *padded_tokens[:true_length]], sampler)
+        return self.branch(prompt, sampler)
+
+    def branch(self, prefix: _Prompt, sampler: Settings) -> tuple[_Prompt, ResultTokens]:
+        for name in ("temperature", "top_k", "top_p"):
+            asked, fixed = getattr(sampler, name)[0], getattr(self._fixed, name)
+            require(
+                asked == asked.dtype.type(fixed),
+                f"a request has {name}={asked:g}, but the engine draws with {fixed:g} and cannot "
+                f"be told otherwise; give the request {name}={fixed:g}.",
+            )
+        return prefix._replace(settings=sampler), _results([[]])
+
+    def bulk_insert(self, prefix: _Prompt, decode_state: _State, slots: Sequence[int]) -> _State:
+        (slot,), length = slots, len(prefix.tokens)
+        # JetStream's buckets, so that an engine compiles for few lengths.
+        bucket = min(max(1 << (length - 1).bit_length(), 16), self.sizes.prompt_length)
+        computed = self._engine.prefill(
+            params=prefix.params["foreign"],
+            padded_tokens=jnp.asarray(prefix.tokens + [0] * (bucket - length), jnp.int32),
+            true_length=length,
+        )
+        reply = _Slot(int(prefix.settings.budget[0]), prefix.settings.stop_ids[0].tolist())
+        if isinstance(computed, tuple) and hasattr(computed[-1], "tokens_idx"):  # After 0.2.2.
+            computed, first = computed
+            reply.take(self._read(first, [0])[0])
+        inner = self._engine.insert(computed, decode_state.inner, slot=slot)
+        return _State(inner, decode_state.slots | {slot: reply})
+
+    def release(self, decode_state: _State, slot: int) -> _State:
+        if decode_state.slots.pop(slot, None) and hasattr(self._engine, "free_resource"):
+            self._engine.free_resource(slot)
+        return decode_state
+
+    def generate(
+        self, params: Params, decode_state: _State, *, until_free: bool = False
+    ) -> tuple[_State, ResultTokens]:
+        inner, results = self._engine.generate(params["foreign"], decode_state.inner)
+        state = decode_state._replace(inner=inner)
+        rows: list[list[_Drawn]] = [[] for _ in range(self.sizes.slots)]
+        for slot, drawn in self._read(results, list(state.slots)).items():
+            reply = state.slots[slot]
+            if reply.left and not drawn:
+                raise RunFailed(
+                    "the engine ended a reply before a stop token or its budget; add the engine's "
+                    "own to Sampling.stop_ids, or lower max_new_tokens to its limit."
+                )
+            reply.take(drawn)
+            rows[slot], reply.unsent = reply.unsent, []
+            if not reply.left:
+                self.release(state, slot)
+        return state, _results(rows)
+
+    def _read(self, results: Any, slots: list[int]) -> dict[int, list[_Drawn]]:
+        """The valid tokens of each slot."""
+        given = getattr(results, "log_prob", None)
+        require(
+            given is not None or not self._log_prob,
+            "the engine gives no log-probabilities; turn them on in it, or leave out log_prob.",
+        )
+        # `get_result_at_slot` leaves them out.
+        logp = np.asarray(given, np.float32) if self._log_prob else None
+        on_host, found = results.convert_to_numpy(), {}
+        for slot in slots:
+            row = on_host.get_result_at_slot(slot)
+            tokens, valid = row.tokens[0], row.valid[0].astype(bool)
+            values = np.full(len(tokens), np.nan) if logp is None else logp[slot]
+            found[slot] = list(zip(tokens[valid].tolist(), values[valid].tolist(), strict=True))
+        return found
+
+
+def _results(rows: list[list[_Drawn]]) -> ResultTokens:
+    """On the host, where `ResultTokens.of` would go by way of a device."""
+    k = max(map(len, rows))
+    data, logp = np.zeros((len(rows), 2 * k + 1), np.int32), np.zeros((len(rows), k), np.float32)
+    for slot, row in enumerate(rows):
+        for place, (token, value) in enumerate(row):
+            data[slot, place], data[slot, k + place], logp[slot, place] = token, 1, value
+    return ResultTokens(data, logp, (0, k), (k, 2 * k), (2 * k, 2 * k + 1))
