@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from jaxrl4llm.learner.settings import Updates
     from jaxrl4llm.loop.policy import Policy, load
     from jaxrl4llm.rewards.workers import Workers
+    from jaxrl4llm.rollout.jetstream.foreign import foreign_engine
     from jaxrl4llm.rollout.scheduler import Sampler
     from jaxrl4llm.rollout.sizing import Rollout
 
@@ -52,6 +53,7 @@ __all__ = [
     "UsageError",
     "Workers",
     "collate",
+    "foreign_engine",
     "load",
     "register",
     "train",
@@ -68,6 +70,7 @@ _HOMES = {
     "learner.settings": "Updates",
     "loop.policy": "Policy load",
     "rewards.workers": "Workers",
+    "rollout.jetstream.foreign": "foreign_engine",
     "rollout.scheduler": "Sampler",
     "rollout.sizing": "Rollout",
 }

@@ -16,6 +16,7 @@ from jaxrl4llm.algorithms import (
     normalized,
     ppo_clip,
     seq_mean_token_mean,
+    tis,
 )
 from jaxrl4llm.learner.packing import Layout, pack
 from tests.support import (
@@ -183,6 +184,12 @@ def test_a_non_finite_gradient_changes_nothing(policy):
     state, metrics = trainer.update(state, replace(BATCH, rewards=BATCH.rewards * 0))
     assert_trees_identical(state, before)
     assert (metrics["updates"], metrics["skipped_updates"]) == (0, 1)
+
+
+def test_missing_log_probabilities_are_refused_by_a_loss_that_reads_them(policy):
+    batch = replace(BATCH, behavior_logp=BATCH.behavior_logp * np.nan)
+    with pytest.raises(UsageError, match="some are NaN"):
+        step(policy, batch, replace(GRPO, terms=[tis]))
 
 
 def test_update_donates_the_state_and_spares_the_sampler_and_the_initial_weights(policy):

@@ -68,6 +68,14 @@ def _drawing(parser: _Parser) -> None:
     parser.add_flags("dtype", "mesh", "system", "chat_args", "plain")
 
 
+def _check(parser: _Parser) -> None:
+    _train(parser)
+    help = "compile for this TPU slice, such as v5e-8, without a TPU or the weights"
+    parser.add("--topology", metavar="SLICE", help=help)
+    help = "with --topology, the longest prompt; by default it is measured, or else 512"
+    parser.add("--prompt-tokens", type=int, metavar="N", help=help)
+
+
 def _sampling(parser: _Parser) -> None:
     _drawing(parser)
     parser.add(
@@ -140,7 +148,7 @@ def _export(parser: _Parser) -> None:
 
 _COMMANDS: dict[str, tuple[Callable[..., None], Callable[[_Parser], None]]] = {
     "train": (commands.train, _train),
-    "check": (commands.check, _train),
+    "check": (commands.check, _check),
     "data": (commands.data, _data),
     "score": (commands.score, _score),
     "eval": (commands.evaluate, _eval),

@@ -103,7 +103,10 @@ class Descent:
 
     def measure(self, params: Params, batch: Batch, tally: Tally, poll: Poll) -> None:
         """Adds the batch's loss to `tally`, without a gradient. `params` are the whole model's."""
-        layouts = [layout._replace(lengths=(layout.length,)) for layout in self._layouts(batch)]
+        layouts = [
+            layout._replace(lengths=(layout.length,), kept_bytes=0)
+            for layout in self._layouts(batch)
+        ]
         run = self._measure.prepare(layouts, batch, params, held=params)
         micros, loss = pack(batch, batch.valid, run.layout), 0.0
         for done, micro in enumerate(micros):

@@ -17,7 +17,7 @@ from jaxrl4llm.base.records import GIVEN
 from jaxrl4llm.learner import steps
 from jaxrl4llm.learner.critics import CriticTeam
 from jaxrl4llm.learner.descent import Descent
-from jaxrl4llm.learner.needs import blank_columns, find_needs
+from jaxrl4llm.learner.needs import blank_columns, find_needs, reads_behavior_logp
 from jaxrl4llm.learner.packing import Layout
 from jaxrl4llm.learner.passes import PolicyPasses, PolicyProbe, logp_pass
 from jaxrl4llm.learner.settings import Updates, layout_options
@@ -172,6 +172,12 @@ class Learner:
             The new state, and means over the updates and over the tokens that were computed.
             What was not measured, because no row was valid, is `None`.
         """
+        require(
+            not np.isnan(batch.behavior_logp[batch.mask]).any()
+            or not reads_behavior_logp(self._algorithm),
+            "the algorithm reads the sampler's log-probabilities, but some are NaN; sample with an "
+            "engine that gives them, or choose another algorithm.",
+        )
         with_old = self._needs_old_logp((batch.mask & (batch.versions != GIVEN)).any())
         batch, memory, metrics = self._credit(state, batch, reference, seed, poll, with_old)
         policy, tally = Weights(state.params, state.opt_state), Tally()

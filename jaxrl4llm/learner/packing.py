@@ -20,7 +20,10 @@ _NO_PARENT = -1
 
 
 class Layout(NamedTuple):
-    """A micro-batch's shapes: `rows` with at most `replies` in each, cut to one of `lengths`."""
+    """A micro-batch's shapes: `rows` with at most `replies` in each, cut to one of `lengths`.
+
+    A device keeps at least `kept_bytes` for the backward pass, however that is compiled.
+    """
 
     rows: int
     lengths: tuple[int, ...]
@@ -29,6 +32,7 @@ class Layout(NamedTuple):
     logit_chunk: int
     remat: bool
     whole_groups: bool = False
+    kept_bytes: int = 0
 
     @property
     def length(self) -> int:

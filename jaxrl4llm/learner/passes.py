@@ -37,7 +37,7 @@ class Pass:
     def prepare(self, params: Params, batch: Batch) -> Ladder:
         # A forward pass is too cheap to earn a compilation for every length, and keeps nothing.
         layouts = dict.fromkeys(
-            layout._replace(lengths=layout.lengths[::-1][::2][::-1], remat=False)
+            layout._replace(lengths=layout.lengths[::-1][::2][::-1], remat=False, kept_bytes=0)
             for layout in self._layouts(batch)
         )
         shapes = placed_shapes(params, self._mesh)

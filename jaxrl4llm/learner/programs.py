@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from jaxrl4llm.base.batch import Batch
 from jaxrl4llm.learner.packing import Layout, MicroBatch, micro_shapes
-from jaxrl4llm.sharding.room import Room, program_bytes
+from jaxrl4llm.sharding.room import Room, bytes_per_device, program_bytes
 from jaxrl4llm.sharding.rules import ROWS, fitted
 from jaxrl4llm.sharding.transfer import from_host
 
@@ -62,7 +62,11 @@ class Programs:
             return program_bytes(ladder.programs[layout.length], held)
 
         if key not in self._ladders:
-            self._room.fit(self._phase, self._mesh, layouts, need, _ADVICE)
+            # A compilation takes minutes to fail, so those that cannot succeed are left out.
+            beside = bytes_per_device(trees) - bytes_per_device(held)
+            spare = self._room.spare(self._mesh) - beside
+            hopeful = [layout for layout in layouts if layout.kept_bytes <= spare]
+            self._room.fit(self._phase, self._mesh, hopeful or layouts[-1:], need, _ADVICE)
         return self._ladders[key]
 
     def _compile(self, layout: Layout, batch: Batch, trees: Any) -> Ladder:

@@ -89,16 +89,26 @@ def layout_options(
 
     def layout(wanted: int, remat: bool) -> Layout:
         length = round_up(max(wanted, tokens(unsplit)), whole_blocks)
+        remat = remat if updates.remat is None else updates.remat
         return Layout(
             rows=shards,
             lengths=tuple(sorted({round_up(int(s * length), whole_blocks) for s in shares})),
             replies=min(replies, max(length // 16, unsplit)),
             block=block,
             logit_chunk=1024 if cpu else 8192 * decoder.mesh.shape["tensor"],
-            remat=remat if updates.remat is None else updates.remat,
+            remat=remat,
             whole_groups=whole_groups,
+            kept_bytes=_kept_bytes(decoder, remat) * length // splits,
         )
 
     halvings = range(1 if updates.row_length else wanted.bit_length())
     options = [layout(wanted, False), *(layout(wanted >> times, True) for times in halvings)]
     return list(dict.fromkeys(options))
+
+
+def _kept_bytes(decoder: Decoder, remat: bool) -> int:
+    """For each token: the layers' inputs, and without `remat` the results of their products."""
+    c = decoder.config
+    split = 2 * (c.heads + c.kv_heads) * c.head_dim + (0 if c.experts else 2 * c.mlp_width)
+    products = (c.width + split // decoder.mesh.shape["tensor"]) * decoder.dtype.itemsize
+    return int(c.layers * (4 * c.width + (0 if remat else products)))

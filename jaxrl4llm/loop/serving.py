@@ -9,7 +9,8 @@ from jaxrl4llm.base.errors import UsageError, require
 from jaxrl4llm.base.extras import import_jetstream
 from jaxrl4llm.base.records import Sampling
 from jaxrl4llm.loop.policy import Policy
-from jaxrl4llm.loop.signals import StopRequest
+from jaxrl4llm.loop.signals import StopRequest, exit_as_signalled
+from jaxrl4llm.sharding import hosts
 
 _HOST = "127.0.0.1"
 _USUAL_PROMPT = 1024
@@ -34,6 +35,9 @@ def serve_jetstream(
     from jaxrl4llm.rollout.jetstream.engine import ServedEngine
     from jaxrl4llm.rollout.jetstream.server import run_server
 
+    hosts.join()
+    # The orchestrator's threads would launch programs in another order on each.
+    require(not hosts.several(), "JetStream cannot keep several hosts in step; serve from one.")
     policy = load()
     context = policy.model.decoder.config.context_length
     limit = _prompt_limit(max_prompt_tokens, settings.max_new_tokens, context)
@@ -44,8 +48,8 @@ def serve_jetstream(
     engine.warm_up()
     stop = StopRequest()
     with stop.listening():
-        run_server(engine, _HOST, port, announce, stopping=lambda: stop.signal is not None)
-    stop.exit()
+        run_server(engine, _HOST, port, announce, stopping=lambda: stop.received() is not None)
+    exit_as_signalled(stop.received())
 
 
 def _check_port(port: int) -> None:

@@ -83,7 +83,7 @@ class ServedEngine(engine_api.Engine):
 
     @property
     def mesh(self) -> Mesh:
-        return self.model.decoder.mesh
+        return self._engine.decoder.mesh
 
     @property
     def colocated_cpus(self) -> None:

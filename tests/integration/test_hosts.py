@@ -15,7 +15,11 @@ from tests.support import ONE_DEVICE, as_arguments, assert_trees_close
 pytestmark = loopback_only
 TRAIN = ["-m", "jaxrl4llm", "train"]
 # With plain SGD, a weight's change is its gradient.
-BINDINGS = ["Updates.optimizer = @sgd()", "sgd.learning_rate = 0.1", "kl_penalty.coef = 0.1"]
+BINDINGS = [
+    "Updates.optimizer = @optax.sgd()",
+    "optax.sgd.learning_rate = 0.1",
+    "kl_penalty.coef = 0.1",
+]
 # It notes who calls it, and waits while it has been called more often than `allowed` says.
 REWARD = """
 import os, pathlib, time
@@ -93,7 +97,9 @@ def test_experts_critics_a_judge_and_export_work_from_python_under_slurm(flags, 
     exported = jaxrl4llm.load(tmp_path / "export", mesh=ONE_DEVICE).params
     assert_trees_close(exported, want.params)
     start = jaxrl4llm.load(model, mesh=ONE_DEVICE).params
-    assert np.abs(exported["layers"]["out"]["kernel"] - start["layers"]["out"]["kernel"]).max() > 1e-4
+    assert (
+        np.abs(exported["layers"]["out"]["kernel"] - start["layers"]["out"]["kernel"]).max() > 1e-4
+    )
 
 
 def test_hosts_that_were_given_different_runs_both_say_so(flags, tmp_path):

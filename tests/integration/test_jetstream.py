@@ -19,10 +19,18 @@ import numpy as np
 import pytest
 
 import jaxrl4llm
-from jaxrl4llm import Group, Request, RunFailed, Sampler, Sampling, UsageError, collate
+from jaxrl4llm import (
+    Group,
+    Request,
+    RunFailed,
+    Sampler,
+    Sampling,
+    UsageError,
+    collate,
+    foreign_engine,
+)
 from jaxrl4llm.algorithms import Algorithm, normalized, tis, token_mean
 from jaxrl4llm.base.extras import import_jetstream
-from jaxrl4llm.rollout.jetstream.foreign import foreign_engine
 from jaxrl4llm.rollout.sampling import settings_for
 from tests import tiny
 from tests.support import ROOT, as_arguments, assert_trees_identical, learner
