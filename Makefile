@@ -7,15 +7,21 @@ VENV ?= .venv
 TORCH_VENV ?= .venv-torch
 BIN := $(VENV)/bin
 PIP := -m pip install --quiet --disable-pip-version-check
+OFFLINE := unshare --net $(if $(filter 0,$(shell id -u)),,--map-root-user) \
+	sh -c 'ip link set lo up && exec "$$@"' sh env PYTHONPATH=$(abspath $(VENV))/libtpu
 
-.PHONY: demo test lint format parity bench compare
+.PHONY: demo test test-integration lint format parity bench compare fits
 
 demo: $(VENV)/installed
 	$(BIN)/jaxrl4llm train quickstart $(ARGS)
 
 test: lint $(VENV)/tokenizers-0
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --ignore tests/integration
 	PYTHONPATH=$(VENV)/tokenizers-0 $(BIN)/pytest -q tests/test_tokenizer.py
+
+# Several hosts, object storage, JetStream and the TPU compiler. None of them may reach a network.
+test-integration: $(VENV)/installed-jetstream $(VENV)/libtpu
+	$(OFFLINE) $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile tests/integration
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -36,6 +42,9 @@ bench: $(VENV)/installed $(TORCH_VENV)/installed
 compare: $(VENV)/installed-dev
 	$(BIN)/python -m experiments.compare $(ARGS)
 
+fits: $(VENV)/installed $(VENV)/libtpu
+	$(OFFLINE) $(BIN)/python -m benchmarks.fits $(ARGS)
+
 $(VENV)/installed: pyproject.toml
 	@test -n '$(PYTHON)' || { echo 'Python 3.11 or newer is needed; install it or set PYTHON=.'; exit 2; }
 	$(PYTHON) -m venv $(VENV)
@@ -45,6 +54,15 @@ $(VENV)/installed: pyproject.toml
 $(VENV)/installed-dev: $(VENV)/installed
 	$(BIN)/python $(PIP) -e '.[dev]'
 	@touch $@
+
+$(VENV)/installed-jetstream: $(VENV)/installed-dev
+	$(BIN)/python $(PIP) -e '.[jetstream]'
+	@touch $@
+
+# Off the path, since JAX would load it in every process, and it would look for a cloud machine.
+$(VENV)/libtpu: | $(VENV)/installed
+	$(BIN)/python $(PIP) --no-deps --target $@ "$$($(BIN)/python -c 'import importlib.metadata as m; \
+	print(next(r.partition(";")[0] for r in m.requires("jax") if r.startswith("libtpu")))')"
 
 # The tokenizers library changed its API at 1.0, and users who have transformers get the older one.
 $(VENV)/tokenizers-0: | $(VENV)/installed

@@ -9,7 +9,7 @@ from jaxrl4llm.rollout.stepping import BuildEngine, Steppable
 from jaxrl4llm.rollout.weights import sampler_weights
 from jaxrl4llm.sharding.room import bytes_per_device
 
-_ADVICE = ", fewer tokens or Rollout.slots, or a rollout mesh with a larger tensor axis"
+_ADVICE = ", lower Rollout.slots or --max-new-tokens, or raise the rollout's tensor axis"
 
 
 def fit_engine(

@@ -34,11 +34,13 @@ class Room:
     Attributes:
         held: What stays for the whole run.
         phases: What each program needs on top of that while it runs. They take turns.
+        may_swap: Whether what does not fit on a CPU gets only a warning.
     """
 
     def __init__(self) -> None:
         self.held: dict[str, Use] = {}
         self.phases: dict[str, Use] = {}
+        self.may_swap = True
 
     def hold(self, name: str, mesh: Mesh, size: float) -> None:
         if size:
@@ -63,6 +65,8 @@ class Room:
         """The first option whose programs fit. `need` compiles them, and returns their bytes."""
         spare, size = self.spare(mesh), math.inf
         for option in options:
+            if spare <= 0 and not (self.may_swap and on_cpu(mesh)):
+                break
             try:
                 size = need(option)
             except jax.errors.JaxRuntimeError as error:
@@ -79,15 +83,15 @@ class Room:
     def _refuse(self, phase: str, advice: str) -> None:
         mesh, size = self.phases[phase].mesh, self.phases[phase].size
         held = max(map(self.held_on, mesh.devices.flat), key=lambda own: sum(own.values()))
-        needs = f"{size / GIB:.1f} GiB" if size < math.inf else "more than the compiler allows"
+        needs = f"{size / GIB:.1f} GiB" if size < math.inf else "more than is left"
         message = (
             f"{phase} does not fit: it needs {needs} of a device, beside "
             f"{sum(held.values()) / GIB:.1f} GiB that stay there ({itemized(held)}), and a device "
             f"has {device_memory(mesh) / GIB:.1f}. Use more devices or a smaller model{advice}."
         )
-        if not on_cpu(mesh):
+        if not (self.may_swap and on_cpu(mesh)):
             raise UsageError(message)
-        _log.warning("%s", message)  # A host may swap.
+        _log.warning("%s", message)
 
 
 def bytes_per_device(shapes: Any) -> int:

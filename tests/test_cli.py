@@ -88,6 +88,19 @@ def test_score_prints_a_line_for_each_row_in_order(cli, tmp_path):
     assert cli("score", write_rows(file, [{"prompt": "p"}]))[:2] == (2, "")
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--topology", "v5e-12"], "Choices: v5e-1, "),
+        (["--topology", "h100"], "unknown topology 'h100'"),
+        (["--prompt-tokens", "9"], "goes with --topology"),
+    ],
+)
+def test_a_topology_is_checked_before_its_compiler_is_loaded(cli, arguments, message):
+    status, _, err = cli("check", "grpo", *arguments)
+    assert status == 2 and message in err
+
+
 def test_check_rehearses_a_run_and_writes_nothing(cli, flags, tmp_path):
     arguments = ["check", "grpo", *as_arguments(flags), "--out", tmp_path / "r", "--system", "S"]
     status, out, _ = cli(*arguments)

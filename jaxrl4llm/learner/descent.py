@@ -77,7 +77,7 @@ class Descent:
             compiled = self._apply.lower(self.shapes, self.shapes.params).compile()
             return program_bytes(compiled, held=self.shapes)
 
-        self._room.fit(f"applying {self._phase}", self._mesh, [None], need, ", or --lora-rank")
+        self._room.fit(f"applying {self._phase}", self._mesh, [None], need, ", or set --lora-rank")
 
     def update(
         self,

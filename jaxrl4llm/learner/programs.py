@@ -16,7 +16,7 @@ from jaxrl4llm.sharding.transfer import from_host
 
 # The layouts that could serve a batch, from the fastest to the smallest.
 Layouts = Callable[[Batch], Sequence[Layout]]
-_ADVICE = ", --lora-rank, fewer tokens, or a mesh with a sequence axis"
+_ADVICE = ", set --lora-rank, lower --max-new-tokens, or raise the mesh's sequence axis"
 
 
 @dataclass(frozen=True)

@@ -69,8 +69,11 @@ def accumulate(
     def loss(params: Params) -> tuple[jax.Array, Sums]:
         return objective(layout, join(frozen, params), micro)
 
-    results, added = jax.value_and_grad(loss, has_aux=True)(params)
-    return jax.tree.map(jnp.add, grads, added), results
+    # Through references each layer adds its own part, so a second gradient never exists whole.
+    totals = jax.tree.map(jax.new_ref, grads)
+    value, pull_back, sums = jax.vjp(loss, params, has_aux=True)
+    pull_back.with_refs(totals)(jnp.ones_like(value))  # type: ignore[attr-defined]
+    return jax.tree.map(jax.freeze, totals), (value, sums)
 
 
 def apply(

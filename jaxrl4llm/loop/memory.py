@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 import jax
 
 from jaxrl4llm.base.collation import BatchShape
-from jaxrl4llm.base.errors import require
 from jaxrl4llm.learner.learner import Learner
 from jaxrl4llm.loop.settings import Run
 from jaxrl4llm.models.body import Body
@@ -35,6 +34,7 @@ def describe_memory(
 ) -> Iterator[str]:
     """Raises `UsageError` if the run does not fit. `work` is the sampler's, if there is one."""
     learner, mesh, room = new_learner(run, model, critic), model.decoder.mesh, model.placement.room
+    room.may_swap = False
     engine = fit_engine(model, run.rollout, work) if work else None
     if engine:
         sizes, where = engine.sizes, describe(engine.decoder.mesh)
@@ -77,8 +77,3 @@ def _peaks(room: Room, devices: tuple[jax.Device, ...]) -> Iterator[str]:
         yield f"  all the time: {itemized(held)}"
         if sizes:
             yield f"  and in turn: {itemized(sizes)}"
-        require(
-            peak <= limit,
-            f"the run needs about {peak / GIB:.1f} GiB a device, which has {limit / GIB:.1f}; use "
-            "more devices, a smaller model or --lora-rank.",
-        )
