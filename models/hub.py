@@ -1,11 +1,14 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub."""
+"""Finds a model's files, in a folder, in a bucket or on the Hugging Face hub."""
 
 import shutil
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from jaxrl4llm.base.errors import UsageError, require, unknown
 from jaxrl4llm.base.files import read_json
+from jaxrl4llm.base.places import as_path, in_bucket, is_file, require_bucket
+from jaxrl4llm.base.transfer import local_copy, uploading
 from jaxrl4llm.models.config import parse_config
 
 # Everything that describes a model, short of its weights.
@@ -28,7 +31,8 @@ _TESTED = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-In
 
 def locate(name: str) -> tuple[Path, str | None]:
     """The folder that holds model `name`, downloaded if need be, and its hub revision."""
-    path = Path(name).expanduser()
+    if in_bucket(path := as_path(name)):
+        return _from_bucket(path), None
     if path.is_dir():
         require(
             (path / "config.json").is_file(),
@@ -44,12 +48,28 @@ def locate(name: str) -> tuple[Path, str | None]:
 
 
 def copy_description(source: Path, target: Path) -> None:
+    if in_bucket(target):
+        with uploading(target) as local:
+            copy_description(source, local)
+        return
     target.mkdir(parents=True, exist_ok=True)
     for pattern in _DESCRIPTION:
         for file in filter(Path.is_file, source.glob(pattern)):
             copy = target / file.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)
+
+
+def _from_bucket(folder: Path) -> Path:
+    if not is_file(folder / "config.json"):
+        require_bucket(folder)
+        raise UsageError(
+            f"{folder} has no config.json or run.json; give a Hugging Face model folder or a run "
+            "folder."
+        )
+    parse_config(read_json(folder / "config.json"))
+    patterns = _DESCRIPTION + _WEIGHTS
+    return local_copy(folder, lambda name: any(fnmatchcase(name, one) for one in patterns))
 
 
 def _download(name: str, patterns: tuple[str, ...], revision: str | None) -> Path:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl4llm.base.errors import UsageError, require
+from jaxrl4llm.base.places import in_bucket, reaching
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _MARKS = {
@@ -20,7 +21,8 @@ _MARKS = {
 def read_text(path: Path) -> str:
     """UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Every line ending becomes a newline."""
     try:
-        raw = path.read_bytes()
+        with reaching(path):
+            raw = path.read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), "utf-8-sig")
@@ -41,6 +43,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_text(path: Path, text: str) -> None:
+    if in_bucket(path):  # An object appears whole anyway.
+        with reaching(path, "write"):
+            path.write_bytes(text.encode())
+        return
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("w", encoding="utf-8") as file:
         file.write(text)

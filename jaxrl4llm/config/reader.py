@@ -10,6 +10,7 @@ from gin import config_parser
 
 from jaxrl4llm.base.errors import UsageError, require, unknown
 from jaxrl4llm.base.files import read_text
+from jaxrl4llm.base.places import in_bucket, resolved
 from jaxrl4llm.config.imports import import_module
 from jaxrl4llm.config.recipes import find_recipe, is_shipped
 from jaxrl4llm.config.registry import known_names, own_name, settings_of
@@ -45,8 +46,8 @@ class Reader(gin.config.ParserDelegate):
         self._files: list[Path] = []
 
     def read_file(self, path: Path) -> None:
-        require(path.resolve() not in self._files, f"{path} includes itself; remove the cycle.")
-        self._files.append(path.resolve())
+        require(resolved(path) not in self._files, f"{path} includes itself; remove the cycle.")
+        self._files.append(resolved(path))
         self.read(read_text(path), str(path))
         self._files.pop()
 
@@ -122,7 +123,7 @@ class Reader(gin.config.ParserDelegate):
         elif isinstance(statement, config_parser.IncludeStatement):
             self.read_file(find_recipe(statement.filename, folder))
         elif isinstance(statement, config_parser.ImportStatement):
-            import_module(statement.module, folder, text)
+            import_module(statement.module, None if in_bucket(folder or "") else folder, text)
             self.imports.append(statement.module)
 
 

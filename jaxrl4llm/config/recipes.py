@@ -1,9 +1,11 @@
 """Finds recipes. A shipped one is a `.gin` file whose first line describes it."""
 
+import os
 from pathlib import Path
 
 from jaxrl4llm import configs
 from jaxrl4llm.base.errors import unknown
+from jaxrl4llm.base.places import as_path, entries, in_bucket, is_file, require_bucket
 
 _FOLDER = Path(configs.__file__).resolve().parent
 _PREFIX = "jaxrl4llm/configs/"
@@ -16,7 +18,7 @@ def shipped() -> dict[str, Path]:
 
 
 def is_shipped(path: Path) -> bool:
-    return path.resolve().is_relative_to(_FOLDER)
+    return not in_bucket(path) and path.resolve().is_relative_to(_FOLDER)
 
 
 def summary(path: Path) -> str:
@@ -27,12 +29,14 @@ def find_recipe(name: str, beside: Path | None = None) -> Path:
     """From a shipped name, a package path, or a file's path; that may be relative to `beside`."""
     if name in (recipes := shipped()):
         return recipes[name]
-    places = [beside / name] if beside else []
-    places.append(Path(name).expanduser())
+    given = as_path(name)
+    places = [as_path(os.path.join(beside, name))] if beside and not in_bucket(name) else []
+    places.append(given)
     if name.startswith(_PREFIX):
         places = [_FOLDER / name.removeprefix(_PREFIX)]
     for place in places:
-        if place.is_file():
+        if is_file(place):
             return place
-    nearby = map(str, Path(name).parent.glob("*.gin"))
+    require_bucket(given)
+    nearby = [str(file) for file in entries(given.parent) if file.suffix == ".gin"]
     raise unknown("recipe", name, [*recipes, *nearby], "A path to a .gin file also works.")

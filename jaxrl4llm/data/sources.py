@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any, TypeGuard
 
 from jaxrl4llm.base.errors import UsageError, unknown
+from jaxrl4llm.base.places import as_path, entries, reaching, require_bucket
 from jaxrl4llm.base.protocols import Rows
 from jaxrl4llm.data.formats.files import SUFFIXES, read_file
 from jaxrl4llm.data.formats.tfds import read_tfds, tfds_twin
@@ -22,9 +22,11 @@ def open_source(data: Data, reading: Reading, held_out: bool) -> AbstractContext
         return nullcontext(Found("the data", "row", _numbered(data)))
     if isinstance(data, str) and data.startswith(("task:", "tfds:")):
         return nullcontext((read_task if data.startswith("task:") else read_tfds)(data, held_out))
-    if not (path := Path(data).expanduser()).exists():
-        files = [str(file) for file in path.parent.glob("*") if file.suffix.lower() in SUFFIXES]
-        raise unknown("data file", str(data), [*files, *(f"task:{name}" for name in TASKS)])
+    with reaching(path := as_path(data)):
+        if not path.exists():
+            require_bucket(path)
+            files = [str(file) for file in entries(path.parent) if file.suffix.lower() in SUFFIXES]
+            raise unknown("data file", str(data), [*files, *(f"task:{name}" for name in TASKS)])
     return read_file(path, reading)
 
 

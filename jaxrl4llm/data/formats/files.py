@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import IO, cast
 
 from jaxrl4llm.base.errors import UsageError, require
+from jaxrl4llm.base.places import in_bucket, is_file
+from jaxrl4llm.base.transfer import read_into
 from jaxrl4llm.data.formats.json_values import read_json_values
 from jaxrl4llm.data.formats.parquet import read_parquet
 from jaxrl4llm.data.formats.table import read_table
@@ -26,7 +28,12 @@ _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 def read_file(path: Path, reading: Reading) -> Iterator[Found]:
     try:
         with ExitStack() as stack:
-            file: IO[bytes] = stack.enter_context(path.open("rb"))
+            file: IO[bytes]
+            if in_bucket(path):  # The readers go over a file more than once.
+                require(is_file(path), f"{path} is a folder. Give one whole data file.")
+                read_into(file := stack.enter_context(tempfile.TemporaryFile()), path)
+            else:
+                file = stack.enter_context(path.open("rb"))
             if not file.seekable():  # A pipe.
                 shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
             if _beginning(file).startswith(b"\x1f\x8b"):

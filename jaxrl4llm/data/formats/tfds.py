@@ -5,12 +5,15 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
+from functools import cache
 from typing import Any
 
 from jaxrl4llm.base.errors import UsageError, unknown
+from jaxrl4llm.base.places import as_path, in_bucket, is_file, require_bucket
+from jaxrl4llm.base.transfer import local_copy
 from jaxrl4llm.data.reading import Found
 
-_SPEC = re.compile(r"tfds:([^:]*(?::[\d*]+\.[\d*]+\.[\d*]+)?)(?::(.*))?", re.DOTALL)
+_SPEC = re.compile(r"tfds:((?:gs://)?[^:]*(?::[\d*]+\.[\d*]+\.[\d*]+)?)(?::(.*))?", re.DOTALL)
 _HELD_OUT = ("validation", "test")
 _AT_ONCE = 1024
 
@@ -44,6 +47,8 @@ def _parse(spec: str) -> tuple[str, str]:
 def _prepared(name: str) -> Any:
     import tensorflow_datasets as tfds
 
+    if in_bucket(name):
+        name = _downloaded(name)
     if os.path.isfile(os.path.join(name, "dataset_info.json")):
         return tfds.builder_from_directory(name)
     builder = tfds.builder(name, try_gcs=False, file_format="array_record")
@@ -51,6 +56,14 @@ def _prepared(name: str) -> Any:
         download_config=tfds.download.DownloadConfig(try_download_gcs=False)
     )
     return builder
+
+
+@cache
+def _downloaded(url: str) -> str:
+    if not is_file((folder := as_path(url)) / "dataset_info.json"):
+        require_bucket(folder)
+        raise UsageError(f"{url} has no dataset_info.json; give a prepared data set's folder.")
+    return str(local_copy(folder))
 
 
 def _held_out(builder: Any) -> str | None:
