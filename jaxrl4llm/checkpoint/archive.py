@@ -9,10 +9,16 @@ from zipfile import BadZipFile
 import numpy as np
 
 from jaxrl4llm.base.errors import UsageError
+from jaxrl4llm.base.places import in_bucket
 from jaxrl4llm.base.protocols import Arrays
+from jaxrl4llm.base.transfer import local_copy, uploading
 
 
 def write_archive(path: Path, arrays: Arrays) -> None:
+    if in_bucket(path):
+        with uploading(path.parent) as local:
+            write_archive(local / path.name, arrays)
+        return
     path.parent.mkdir(exist_ok=True)
     with path.open("wb") as file:
         np.savez(file, **arrays)
@@ -24,7 +30,7 @@ class Archive(Mapping[str, Any]):
     """Reads each array on first use, since one may be as large as a model's embeddings."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path = local_copy(path.parent, lambda name: name == path.name) / path.name
         self._arrays = dict.fromkeys(self._read(list))
 
     def __getitem__(self, name: str) -> Any:

@@ -2,47 +2,80 @@
 
 import fcntl
 import os
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jaxrl4llm.base.errors import UsageError, require, unknown
 from jaxrl4llm.base.files import read_json, write_json, write_text
+from jaxrl4llm.base.places import (
+    as_path,
+    entries,
+    in_bucket,
+    is_file,
+    reaching,
+    require_bucket,
+    resolved,
+)
 from jaxrl4llm.base.protocols import Arrays
+from jaxrl4llm.base.transfer import download, for_each, local_copy
 from jaxrl4llm.checkpoint.archive import Archive, write_archive
+from jaxrl4llm.checkpoint.lease import Lease
 from jaxrl4llm.checkpoint.logs import StepLog, to_lines
+from jaxrl4llm.checkpoint.mirror import Mirror
 
 FORMAT_VERSION = 1
+# Orbax writes it last. In a bucket, or a copy of one, nothing else tells a whole checkpoint.
+COMMIT = "commit_success.txt"
 _LOCK = ".lock"
 
 
 class RunFolder:
+    """On a disk or in a bucket. Only what is done under `locked` changes it."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().resolve()
-        self.metrics = StepLog(self.path / "metrics.jsonl")
-        self.evaluations = StepLog(self.path / "eval.jsonl")
-        self.warm_up = StepLog(self.path / "warm_up.jsonl")
+        self.path = resolved(as_path(path))
         self.config = self.path / "config.gin"
-        self.model = self.path / "model"
-        self.critic = self.path / "critic"
         self.fitted = self.path / "fitted"
         self.checkpoints = self.path / "checkpoints"
         self.reference = self.path / "reference"
-        self.tensorboard = self.path / "tensorboard"
-        self._samples = self.path / "samples"
         self._manifest = self.path / "run.json"
+        self._mirror: Mirror | None = None
+        self._log_in(self.path)
+
+    def _log_in(self, place: Path) -> None:
+        self.metrics = StepLog(place / "metrics.jsonl")
+        self.evaluations = StepLog(place / "eval.jsonl")
+        self.warm_up = StepLog(place / "warm_up.jsonl")
+        self.tensorboard = place / "tensorboard"
+        self._samples = place / "samples"
+
+    @cached_property
+    def model(self) -> Path:
+        """The policy's description, to be read. It is always on the disk."""
+        return local_copy(self.path / "model")
+
+    @cached_property
+    def critic(self) -> Path:
+        return local_copy(self.path / "critic")
 
     @property
     def exists(self) -> bool:
-        return self._manifest.is_file()
+        return is_file(self._manifest)
 
     def check_usable(self) -> None:
         """Refuses a place that holds someone's other files."""
-        if self.exists or not self.path.exists():
+        if self.exists:
             return
+        with reaching(self.path):
+            require_bucket(self.path)
+            if not self.path.exists():
+                return
         require(
-            self.path.is_dir() and all(entry.name[0] == "." for entry in self.path.iterdir()),
+            self.path.is_dir() and all(entry.name[0] == "." for entry in entries(self.path)),
             f"{self.path} exists and is not a run folder; choose a new or empty --out.",
         )
 
@@ -58,9 +91,39 @@ class RunFolder:
     def write_manifest(self, manifest: Mapping[str, Any]) -> None:
         write_json(self._manifest, {"format_version": FORMAT_VERSION, **manifest})
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[None]:
         """Creates the folder and keeps other runs out. The lock ends with its process."""
+        return self._leased() if in_bucket(self.path) else self._flocked()
+
+    def check_lock(self) -> None:
+        """Raises if another run has taken the folder. It makes no round trip."""
+        if self._mirror:
+            self._mirror.check()
+
+    def flush(self) -> None:
+        """Returns once all that was logged is in the folder."""
+        if self._mirror:
+            self._mirror.send()
+
+    @contextmanager
+    def _leased(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback((lease := Lease(self.path / _LOCK)).release)
+            local = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jaxrl4llm-")))
+            for log in (self.metrics, self.evaluations, self.warm_up):
+                if is_file(log.path):
+                    download(log.path, local / log.path.name)
+            self._log_in(local)
+            self._mirror = mirror = Mirror(local, self.path, lease)
+            try:
+                yield
+            finally:
+                self._mirror = None
+                self._log_in(self.path)
+                mirror.close()
+
+    @contextmanager
+    def _flocked(self) -> Iterator[None]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / _LOCK).open("w")
@@ -96,15 +159,23 @@ class RunFolder:
         """Forgets whatever happened after `step`."""
         self.metrics.rewind(step)
         self.evaluations.rewind(step)
+        stale = [
+            file
+            for file in entries(self.path / self._samples.name)
+            if file.suffix == ".jsonl" and file.stem.isdecimal() and int(file.stem) > step
+        ]
         if step < 0:
-            self.warm_up.path.unlink(missing_ok=True)
-        for file in self._samples.glob("*.jsonl"):
-            if file.stem.isdecimal() and int(file.stem) > step:
-                file.unlink()
+            stale += {self.warm_up.path, self.path / self.warm_up.path.name}
+        with reaching(self.path, "write to"):
+            for_each(lambda file: file.unlink(missing_ok=True), stale)
 
     def saved_steps(self) -> list[int]:
-        """Orbax gives a checkpoint its plain number only when it is complete."""
-        return sorted(int(d.name) for d in self.checkpoints.glob("*") if d.name.isdecimal())
+        """Those whose checkpoints are whole."""
+        with reaching(self.checkpoints):
+            return [n for n in self.begun_steps() if (self.checkpoints / str(n) / COMMIT).exists()]
+
+    def begun_steps(self) -> list[int]:
+        return sorted(int(d.name) for d in entries(self.checkpoints) if d.name.isdecimal())
 
     def best_step(self, among: Iterable[int]) -> int | None:
         """By held-out reward, or by loss where replies are given; the later one if they tie."""

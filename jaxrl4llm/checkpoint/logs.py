@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxrl4llm.base.errors import UsageError
 from jaxrl4llm.base.files import write_text
+from jaxrl4llm.base.places import in_bucket, reaching
 
 
 class StepLog:
@@ -17,7 +18,8 @@ class StepLog:
 
     def read(self) -> list[dict[str, Any]]:
         """The whole lines. A crash, or a run that is writing now, may leave half of one."""
-        text = self.path.read_text(encoding="utf-8-sig") if self.path.exists() else ""
+        with reaching(self.path):
+            text = self.path.read_bytes().decode("utf-8-sig") if self.path.exists() else ""
         try:
             return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
         except json.JSONDecodeError as error:
@@ -27,6 +29,7 @@ class StepLog:
 
     def append(self, record: Mapping[str, Any]) -> None:
         """Returns once the line is on disk, so that no checkpoint is ahead of its log."""
+        assert not in_bucket(self.path), "an object would be replaced; lock the run folder first"
         with self.path.open("a", encoding="utf-8") as file:
             file.write(to_lines([record]))
             file.flush()

@@ -1,16 +1,18 @@
 """Orbax checkpoints: asynchronous, atomic and pruned."""
 
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 
 from jaxrl4llm.base.errors import UsageError
-from jaxrl4llm.checkpoint.folder import RunFolder
+from jaxrl4llm.base.places import in_bucket
+from jaxrl4llm.base.transfer import remove_folder
+from jaxrl4llm.checkpoint.folder import COMMIT, RunFolder
 
 _TRASH = "pruned"
 
@@ -20,25 +22,31 @@ class _KeepNewestAndBest:
     folder: RunFolder
     newest: int
 
+    def unwanted(self, steps: Sequence[int]) -> set[int]:
+        return set(steps) - {*sorted(steps)[-self.newest :], self.folder.best_step(steps)}
+
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         steps = [checkpoint.step for checkpoint in checkpoints]
-        kept = {*sorted(steps)[-self.newest :], self.folder.best_step(steps)}
-        return [step in kept for step in steps]
+        # In a bucket Orbax deletes in any order, so a crash could leave half that looks whole.
+        unwanted = set() if in_bucket(self.folder.path) else self.unwanted(steps)
+        return [step not in unwanted for step in steps]
 
 
 class Checkpoints:
     """Writes a run's checkpoints. Each holds named trees of arrays, and `progress` as JSON."""
 
     def __init__(self, folder: RunFolder, keep: int) -> None:
+        self._folder, self._keep = folder, _KeepNewestAndBest(folder, keep)
+        saved = folder.saved_steps()
+        self._remove(set(folder.begun_steps()) - set(saved))
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=_KeepNewestAndBest(folder, keep),
+            preservation_policy=self._keep,
             cleanup_tmp_directories=True,
             # Pruning renames first, so a crash cannot leave half a checkpoint under its number.
             todelete_subdir=_TRASH,
         )
-        self._folder = folder
         self._manager = ocp.CheckpointManager(folder.checkpoints, options=options)
-        self._newest = max(folder.saved_steps(), default=None)
+        self._newest = max(saved, default=None)
         self._pending = False
 
     def save(self, step: int, trees: Mapping[str, Any], progress: Mapping[str, Any]) -> None:
@@ -46,6 +54,7 @@ class Checkpoints:
         if step == self._newest:
             return
         self.wait()
+        self._folder.flush()  # No checkpoint may be ahead of the logs.
         items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
         args = ocp.args.Composite(**items, progress=ocp.args.JsonSave(dict(progress)))
         with self._reporting():
@@ -54,27 +63,41 @@ class Checkpoints:
 
     def check(self) -> None:
         """Raises a background save's failure, if there has been one."""
+        self._folder.check_lock()
         if self._pending and not self._manager.is_saving_in_progress():
             self.wait()
 
     def wait(self) -> None:
-        self._pending = False
+        pending, self._pending = self._pending, False
         with self._reporting():
             self._manager.wait_until_finished()
-        shutil.rmtree(self._folder.checkpoints / _TRASH, ignore_errors=True)
+        if not in_bucket(self._folder.path):
+            remove_folder(self._folder.checkpoints / _TRASH)
+        elif pending and jax.process_index() == 0:
+            self._folder.check_lock()
+            with self._reporting():
+                self._remove(self._keep.unwanted(self._folder.saved_steps()))
 
     def close(self) -> None:
         self.wait()
         self._manager.close()
+
+    def _remove(self, steps: set[int]) -> None:
+        """Each stops counting as whole before it loses anything."""
+        for step in steps if jax.process_index() == 0 else ():
+            (self._folder.checkpoints / str(step) / COMMIT).unlink(missing_ok=True)
+            remove_folder(self._folder.checkpoints / str(step))
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
+            remote = in_bucket(self._folder.path)
+            fix = "Restore access to the bucket" if remote else "Make room or repair the disk"
             raise OSError(
                 f"cannot save a checkpoint in {self._folder.checkpoints}: {error!s:.300}\n"
-                "Earlier checkpoints are intact. Make room or repair the disk, then resume."
+                f"Earlier checkpoints are intact. {fix}, then resume."
             ) from error
 
 

@@ -11,7 +11,8 @@ from pathlib import PurePath
 from typing import Any
 
 from jaxrl4llm import __version__
-from jaxrl4llm.base.errors import require
+from jaxrl4llm.base.errors import UsageError, require
+from jaxrl4llm.base.places import as_path, in_bucket, reaching
 from jaxrl4llm.checkpoint.folder import RunFolder
 from jaxrl4llm.data.domains import Domain
 from jaxrl4llm.data.examples import Examples
@@ -21,8 +22,8 @@ from jaxrl4llm.rewards.workers import Workers
 from jaxrl4llm.sharding.mesh import describe
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
-# An absolute path in a setting, up to `:function`, `@step` or the closing quotation mark.
-_PATH = re.compile(r"""(?<=['" *+])(/[^'"]*?)(?=:\w|@\w+['"]|['"])""")
+# An absolute or gs:// path in a setting, up to `:function`, `@step` or the closing quotation mark.
+_PATH = re.compile(r"""(?<=['" *+])((?:gs:/)?/[^'"]*?)(?=:\w|@\w+['"]|['"])""")
 # These change how long a run lasts or how it is computed, and not what it is. Data is compared by
 # its contents, so its path is here too.
 _MAY_CHANGE = {
@@ -116,7 +117,13 @@ def _same(was: str, now: str) -> bool:
 
 
 def _moved(old: PurePath, new: PurePath) -> bool:
-    return old.name == new.name and not os.path.exists(old)
+    if old.name != new.name:
+        return False
+    try:
+        with reaching(path := as_path(old)):
+            return not (path.exists() if in_bucket(path) else os.path.exists(path))
+    except UsageError:  # A bucket that is out of reach is as good as gone.
+        return True
 
 
 def _identity(by_domain: Mapping[str, Examples]) -> dict[str, Any] | None:

@@ -1,12 +1,12 @@
 """What a run keeps in its folder so that it needs nothing else to go on."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxrl4llm.base.files import write_text
+from jaxrl4llm.base.transfer import remove_folder
 from jaxrl4llm.checkpoint.store import read_tree
 from jaxrl4llm.learner.learner import TrainState
 from jaxrl4llm.loop.plan import Plan
@@ -22,16 +22,12 @@ def record_settings(plan: Plan) -> None:
 
 
 def describe_models(plan: Plan) -> None:
-    folder = plan.folder
-    for path in (
-        folder.model,
-        folder.critic,
-        folder.fitted,
-    ):  # An earlier start may have left some.
-        shutil.rmtree(path, ignore_errors=True)
-    copy_description(plan.origin.model.folder, folder.model)
+    model, critic = plan.folder.path / "model", plan.folder.path / "critic"
+    for path in (model, critic, plan.folder.fitted):  # An earlier start may have left some.
+        remove_folder(path)
+    copy_description(plan.origin.model.folder, model)
     if plan.critic:
-        copy_description(plan.critic.model.folder, folder.critic)
+        copy_description(plan.critic.model.folder, critic)
 
 
 def state_items(state: TrainState) -> dict[str, Any]:
