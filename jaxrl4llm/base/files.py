@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxrl4llm.base.errors import UsageError, require
 from jaxrl4llm.base.places import in_bucket, reaching
+from jaxrl4llm.base.transfer import write_object
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _MARKS = {
@@ -45,7 +46,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def write_text(path: Path, text: str) -> None:
     if in_bucket(path):  # An object appears whole anyway.
         with reaching(path, "write"):
-            path.write_bytes(text.encode())
+            write_object(path, text.encode())
         return
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("w", encoding="utf-8") as file:

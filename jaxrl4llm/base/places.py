@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from jaxrl4llm.base.errors import UsageError, require
 
@@ -40,7 +40,7 @@ def as_path(name: str | os.PathLike[str]) -> Path:
         not re.search(r"[][*?#]", inside),
         f"cannot use {text}; give one path, with none of * ? [ ] # in it.",
     )
-    _prepare_epath()
+    bucket_client()
     from etils import epath
 
     return cast(Path, epath.Path(_SCHEME + inside))
@@ -96,8 +96,8 @@ def entries(folder: Path) -> list[Path]:
 
 
 @cache
-def _prepare_epath() -> None:
-    """Orbax goes through epath too, so this holds for its reads and writes."""
+def bucket_client() -> Any:
+    """epath's gcsfs, set up once. Orbax goes through epath too, so the settings hold for it."""
     from etils.epath import backend, gpath
 
     # Where TensorFlow is installed epath prefers its file system, which is slow to import, raises
@@ -113,3 +113,4 @@ def _prepare_epath() -> None:
     files.invalidate_cache()
     # It logs a traceback for each error that it also raises.
     logging.getLogger("gcsfs").addFilter(lambda record: not record.exc_info)
+    return files

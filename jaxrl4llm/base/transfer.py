@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from jaxrl4llm.base.errors import require
-from jaxrl4llm.base.places import entries, in_bucket, reaching
+from jaxrl4llm.base.places import bucket_client, entries, in_bucket, reaching
 
 _CHUNK = 2**24
 _AT_ONCE = 8
@@ -33,8 +33,13 @@ def download(source: Path, target: Path) -> None:
 
 
 def upload(source: Path, target: Path) -> None:
-    with reaching(target, "write"), source.open("rb") as file, target.open("wb") as remote:
-        shutil.copyfileobj(file, remote, _CHUNK)
+    with reaching(target, "write"):
+        bucket_client().put_file(str(source), str(target))
+
+
+def write_object(target: Path, data: bytes) -> None:
+    """In one request. When a write through `open` fails, its buffer can crash Python 3.12."""
+    bucket_client().pipe_file(str(target), data)
 
 
 def for_each(copy: Callable[[Path], None], files: Iterable[Path]) -> None:

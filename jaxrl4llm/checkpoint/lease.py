@@ -8,6 +8,7 @@ from pathlib import Path
 
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.places import reaching
+from jaxrl4llm.base.transfer import write_object
 
 RENEW_SECONDS = 5.0
 # A lease that has not changed for this long was left by a run that died.
@@ -58,5 +59,5 @@ class Lease:
             return ""
 
     def _write(self) -> None:
-        self._path.write_text(f"{self._holder} {time.time()}\n")
+        write_object(self._path, f"{self._holder} {time.time()}\n".encode())
         self._written = time.monotonic()

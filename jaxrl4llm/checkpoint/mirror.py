@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jaxrl4llm.base.errors import UsageError
 from jaxrl4llm.base.places import reaching
-from jaxrl4llm.base.transfer import for_each
+from jaxrl4llm.base.transfer import for_each, write_object
 from jaxrl4llm.checkpoint import lease
 
 # A bucket takes about one write a second to one object.
@@ -64,7 +64,7 @@ class Mirror:
 
         def send_one(file: Path) -> None:
             name = file.relative_to(self._local)
-            (self._remote / str(name)).write_bytes(file.read_bytes())
+            write_object(self._remote / str(name), file.read_bytes())
             if name.parts[0] == "samples":  # They are written once, and would fill the disk.
                 file.unlink()
             else:

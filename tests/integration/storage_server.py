@@ -130,8 +130,9 @@ class StorageServer(ThreadingHTTPServer):
             return 200, {"Location": f"{self.url}/{session}"}, b""
         elif query["uploadType"] == "multipart":
             boundary = re.search(r'boundary="?([^";]+)', headers["Content-Type"])[1].encode()
-            parts = re.split(rb"(?:^|\r?\n)--" + re.escape(boundary), body)[1:3]
-            about, body = (re.split(rb"\r?\n\r?\n", part, maxsplit=1)[1] for part in parts)
+            newline = re.search(rb"\r?\n", body)[0]
+            parts = (newline + body).split(newline + b"--" + boundary)[1:3]
+            about, body = (part.partition(2 * newline)[2] for part in parts)
             query = json.loads(about) | query
         self.watch(f"WRITE {bucket}/{query['name']}")
         _check_generation(self.buckets[bucket].get(query["name"]), query)

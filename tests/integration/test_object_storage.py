@@ -272,7 +272,7 @@ def test_a_run_moves_to_a_bucket_with_its_model(server, flags, finished, tmp_pat
 def test_fitted_arrays_and_the_reference_come_back(server):
     from jaxrl4llm.checkpoint.store import read_tree, write_tree
 
-    arrays = {"large": np.arange(2**21, dtype=np.float32)}  # More than one chunk of an upload.
+    arrays = {"large": np.arange(2**21, dtype=np.float32)}
     folder = RunFolder("gs://bucket/parts")
     with folder.locked():
         folder.write_fitted("palette", arrays)
@@ -338,12 +338,24 @@ def test_parquet(server):
 
 def test_a_prepared_tfds_folder(server, tmp_path):
     tfds = pytest.importorskip("tensorflow_datasets")
-    features = tfds.features.FeaturesDict(dict.fromkeys(ROWS[0], tfds.features.Text()))
-    builder = tfds.dataset_builders.store_as_tfds_dataset(
-        "sums", "1.0.0", features, {"train": enumerate(ROWS)}, data_dir=tmp_path,
-        file_format="array_record", disable_shuffling=True,
-        download_config=tfds.download.DownloadConfig(try_download_gcs=False),
-    )  # fmt: skip
+
+    class Sums(tfds.core.GeneratorBasedBuilder):
+        VERSION = "1.0.0"
+
+        def _info(self):
+            features = tfds.features.FeaturesDict({name: tfds.features.Text() for name in ROWS[0]})
+            return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
+
+        def _split_generators(self, manager):
+            return {"train": self._generate_examples()}
+
+        def _generate_examples(self):
+            return enumerate(ROWS)
+
+    builder = Sums(data_dir=tmp_path, file_format="array_record")
+    builder.download_and_prepare(
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+    )
     upload(server, Path(builder.data_dir), "bucket/sums/1.0.0")
     assert list(load_examples("tfds:gs://bucket/sums/1.0.0:train[1:]").rows) == ROWS[1:]
 
