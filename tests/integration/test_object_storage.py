@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 import time
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -239,18 +239,29 @@ def test_half_a_checkpoint_is_never_resumed_from(server, remote_flags, finished,
 def test_a_half_pruned_checkpoint_does_not_count(server):
     from jaxrl4llm.checkpoint.store import Checkpoints
 
-    folder = RunFolder("gs://bucket/pruning")
+    folder, deletions = RunFolder("gs://bucket/pruning"), count()
+
+    def stop_part_way(operation):
+        if operation.startswith("DELETE bucket/pruning/checkpoints/1/") and next(deletions) > 3:
+            raise Refusal(403, "No more.")
+
     with folder.locked():
         checkpoints = Checkpoints(folder, 1)
         for step in (1, 2):
             checkpoints.save(step, {"params": [np.ones(2)]}, {})
-        refuse(server, "DELETE .*checkpoints/1/(params/_METADATA|.*/commit_success)")
+        server.watch = stop_part_way
         with pytest.raises(OSError, match="Restore access"):
             checkpoints.wait()
         assert steps_in(server, "bucket/pruning") == [1, 2] and folder.saved_steps() == [2]
         server.watch = lambda operation: None
         Checkpoints(folder, 1).close()
         assert steps_in(server, "bucket/pruning") == [2]
+
+
+def test_a_reader_sees_what_another_process_has_saved_since(server):
+    for step in (1, 2):
+        server.put(f"bucket/growing/checkpoints/{step}/commit_success.txt", b"done")
+        assert RunFolder("gs://bucket/growing").pick_step(None) == step
 
 
 def test_a_run_moves_to_a_bucket_with_its_model(server, flags, finished, tmp_path, caplog):
