@@ -13,7 +13,9 @@ from safetensors.numpy import save_file
 
 from jaxrl4llm.base.errors import UsageError, require, unknown
 from jaxrl4llm.base.files import read_json, write_json
+from jaxrl4llm.base.places import as_path, entries, in_bucket, is_file, resolved
 from jaxrl4llm.base.protocols import Params
+from jaxrl4llm.base.transfer import uploading
 from jaxrl4llm.models.hub import copy_description
 from jaxrl4llm.models.layout import pieces
 from jaxrl4llm.models.lora import Lora, merged
@@ -81,11 +83,16 @@ def _checked(dtype: str | None) -> str:
 @contextmanager
 def _appearing(folder: str | Path) -> Iterator[tuple[Path, Path]]:
     """A place to write in, and the folder that it becomes once it is whole."""
-    target = Path(folder).expanduser().resolve()
+    target = resolved(as_path(folder))
     require(
-        not target.exists() or (target.is_dir() and not any(target.iterdir())),
+        not is_file(target) and not entries(target),
         f"{folder} already exists and is not empty; export to a new folder.",
     )
+    if in_bucket(target):
+        # Nothing loads a folder without its config, so that goes last.
+        with uploading(target, last=("config.json", "adapter_config.json")) as partial:
+            yield partial, target
+        return
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         yield partial, target

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl4llm.base.errors import RunFailed, require
+from jaxrl4llm.base.places import as_path
 from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.base.records import Chat, Completion, Prompt, Request, Sampling
 from jaxrl4llm.base.sizes import round_up
@@ -127,7 +128,7 @@ class Policy:
         With `adapter`, a LoRA run writes only its adapters, as PEFT does.
         """
         if not adapter:
-            return export(self.model, self.params, Path(folder), dtype=dtype)
+            return export(self.model, self.params, as_path(folder), dtype=dtype)
         origin, run = self._origin, self._run
         require(
             origin and origin.lora,
@@ -140,7 +141,9 @@ class Policy:
             "model; leave out --adapter.",
         )
         base = run.read_manifest()["lora"]["base"]
-        return export_adapter(origin.lora, origin.read_adapters(), base, Path(folder), dtype=dtype)
+        return export_adapter(
+            origin.lora, origin.read_adapters(), base, as_path(folder), dtype=dtype
+        )
 
     def _sampling(self, given: Mapping[str, Any]) -> Sampling:
         return Sampling(**{"stop_strings": self._prompting.get("stop_strings", ()), **given})
