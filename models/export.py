@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -21,6 +22,8 @@ from jaxrl4llm.models.layout import pieces
 from jaxrl4llm.models.lora import Lora, merged
 from jaxrl4llm.models.model import Model
 from jaxrl4llm.models.weights import INDEX
+from jaxrl4llm.sharding import hosts
+from jaxrl4llm.sharding.transfer import to_host
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _SHARD_BYTES = 4 * 10**9
@@ -45,10 +48,16 @@ def export(
         shard_bytes: Weights beyond this size are split over several files.
     """
     dtype = _checked(dtype)
-    with _appearing(folder) as (partial, target):
-        copy_description(model.folder, partial)
-        _write_settings(model, partial, dtype)
-        _write_shards(_tensors(model, merged(params), dtype), partial, shard_bytes)
+    weights = _Weights(merged(params))
+
+    def write() -> None:
+        with _appearing(target) as partial:
+            copy_description(model.folder, partial)
+            _write_settings(model, partial, dtype)
+            _write_shards(_tensors(model, weights, dtype), partial, shard_bytes)
+
+    target = resolved(as_path(folder))
+    hosts.led(write)
     return target
 
 
@@ -66,12 +75,28 @@ def export_adapter(
         "lora_alpha": lora.alpha,
         "target_modules": sorted({name.split(".")[-3] for name in tensors}),
     }
-    with _appearing(folder) as (partial, target):
-        partial.mkdir(parents=True)
-        write_json(partial / "adapter_config.json", settings)
-        save_file(tensors, file := partial / "adapter_model.safetensors", {"format": "pt"})
-        shutil.copymode(partial / "adapter_config.json", file)
+
+    def write() -> None:
+        with _appearing(target) as partial:
+            partial.mkdir(parents=True)
+            write_json(partial / "adapter_config.json", settings)
+            save_file(tensors, file := partial / "adapter_model.safetensors", {"format": "pt"})
+            shutil.copymode(partial / "adapter_config.json", file)
+
+    target = resolved(as_path(folder))
+    hosts.led(write)
     return target
+
+
+class _Weights:
+    """Brings them to the host a layer at a time, for which every host is needed."""
+
+    def __init__(self, params: Params) -> None:
+        self.leaves, self.enrolled = flatten_dict(params), hosts.enrol(self)
+
+    @hosts.mirrored
+    def fetch(self, path: tuple[str, ...], layer: tuple[int, ...]) -> np.ndarray:
+        return to_host(self.leaves[path][layer])
 
 
 def _checked(dtype: str | None) -> str:
@@ -81,24 +106,23 @@ def _checked(dtype: str | None) -> str:
 
 
 @contextmanager
-def _appearing(folder: str | Path) -> Iterator[tuple[Path, Path]]:
-    """A place to write in, and the folder that it becomes once it is whole."""
-    target = resolved(as_path(folder))
+def _appearing(target: Path) -> Iterator[Path]:
+    """A place to write in, which becomes `target` once it is whole."""
     require(
         not is_file(target) and not entries(target),
-        f"{folder} already exists and is not empty; export to a new folder.",
+        f"{target} already exists and is not empty; export to a new folder.",
     )
     if in_bucket(target):
         # Nothing loads a folder without its config, so that goes last.
         with uploading(target, last=("config.json", "adapter_config.json")) as partial:
-            yield partial, target
+            yield partial
         return
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
-        yield partial, target
+        yield partial
         partial.replace(target)
     except OSError as error:
-        raise UsageError(f"cannot write {folder}: {error}. Choose another place.") from error
+        raise UsageError(f"cannot write {target}: {error}. Choose another place.") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
@@ -114,11 +138,13 @@ def _write_settings(model: Model, folder: Path, dtype: str) -> None:
     write_json(path, generation | {"eos_token_id": list(model.tokenizer.stop_ids) or None})
 
 
-def _tensors(model: Model, params: Params, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
-    for path, leaf in flatten_dict(params).items():
-        array = np.asarray(leaf).astype(jnp.dtype(dtype), copy=False)
-        for piece in pieces(path, array.shape, model.decoder.config):
-            yield from piece.split(array[piece.index]).items()
+def _tensors(model: Model, weights: _Weights, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
+    for path, leaf in weights.leaves.items():
+        parts = pieces(path, leaf.shape, model.decoder.config)
+        for layer, own in groupby(parts, lambda piece: piece.index[:1]):
+            array = weights.fetch(path, layer).astype(jnp.dtype(dtype), copy=False)
+            for piece in own:
+                yield from piece.split(array[piece.index[1:]]).items()
 
 
 def _write_shards(tensors: Iterator[tuple[str, np.ndarray]], folder: Path, limit: int) -> None:

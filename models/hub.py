@@ -29,10 +29,11 @@ _WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
 _TESTED = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 
 
-def locate(name: str) -> tuple[Path, str | None]:
+def locate(name: str, *, weights: bool = True) -> tuple[Path, str | None]:
     """The folder that holds model `name`, downloaded if need be, and its hub revision."""
+    patterns = _DESCRIPTION + _WEIGHTS * weights
     if in_bucket(path := as_path(name)):
-        return _from_bucket(path), None
+        return _from_bucket(path, patterns), None
     if path.is_dir():
         require(
             (path / "config.json").is_file(),
@@ -44,7 +45,7 @@ def locate(name: str) -> tuple[Path, str | None]:
     # The description comes first, so that a model we cannot run is refused before its download.
     described = _download(name, _DESCRIPTION, revision=None)
     parse_config(read_json(described / "config.json"))
-    return _download(name, _DESCRIPTION + _WEIGHTS, described.name), described.name
+    return _download(name, patterns, described.name) if weights else described, described.name
 
 
 def copy_description(source: Path, target: Path) -> None:
@@ -60,7 +61,7 @@ def copy_description(source: Path, target: Path) -> None:
             shutil.copyfile(file, copy)
 
 
-def _from_bucket(folder: Path) -> Path:
+def _from_bucket(folder: Path, patterns: tuple[str, ...]) -> Path:
     if not is_file(folder / "config.json"):
         require_bucket(folder)
         raise UsageError(
@@ -68,7 +69,6 @@ def _from_bucket(folder: Path) -> Path:
             "folder."
         )
     parse_config(read_json(folder / "config.json"))
-    patterns = _DESCRIPTION + _WEIGHTS
     return local_copy(folder, lambda name: any(fnmatchcase(name, one) for one in patterns))
 
 

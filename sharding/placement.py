@@ -43,6 +43,7 @@ class Placement:
     Attributes:
         seats: By role.
         everything: All devices that there are.
+        runs: False if they are only compiled for.
         room: What is kept on them.
         role: That for which weights are read.
         tokens: The longest episode, once that is known.
@@ -50,6 +51,7 @@ class Placement:
 
     seats: Mapping[str, Seat]
     everything: tuple[Any, ...]
+    runs: bool
     room: Room = field(default_factory=Room)
     role: str = "learner"
     tokens: int = 0
@@ -72,9 +74,10 @@ class Placement:
 
 def place(spec: str | None = None, devices: Sequence[Any] | None = None) -> Placement:
     """`devices` stands in for JAX's own, which are those of all hosts."""
-    if devices is None:
+    if runs := devices is None:
         hosts.join()
         devices = jax.devices()
+    assert devices
     ordered = sorted(devices, key=lambda device: device.process_index)
     by_host = [list(own) for _, own in groupby(ordered, lambda device: device.process_index)]
     wishes = _parse(spec or "")
@@ -89,7 +92,7 @@ def place(spec: str | None = None, devices: Sequence[Any] | None = None) -> Plac
         seats[role] = _seat(spec, sizes, own or numbers or left, by_host)
     if (used := len({one for seat in seats.values() for one in seat.devices})) < len(devices):
         _log.warning("mesh %r uses %d of %d devices.", spec, used, len(devices))
-    return Placement(seats, tuple(devices))
+    return Placement(seats, tuple(devices), runs)
 
 
 def _seat(

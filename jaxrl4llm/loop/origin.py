@@ -59,13 +59,13 @@ class Origin:
 def find_origin(name: str, placement: Placement, dtype: str | None) -> Origin:
     if run := _as_run(name):
         return run_origin(*run, placement, dtype)
-    folder, revision = locate(name)
+    folder, revision = locate(name, weights=placement.runs)
     return Origin(describe_model(folder, placement, dtype), revision)
 
 
 def description_of(name: str) -> Path:
     """The folder with the model's `config.json`."""
-    return run[0].model if (run := _as_run(name)) else locate(name)[0]
+    return run[0].model if (run := _as_run(name)) else locate(name, weights=False)[0]
 
 
 def _as_run(name: str) -> tuple[RunFolder, str | None] | None:

@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import struct
 import subprocess
 import sys
@@ -26,14 +25,11 @@ from jaxrl4llm.checkpoint.folder import RunFolder
 from jaxrl4llm.cli.main import main
 from jaxrl4llm.config.build import build_run
 from jaxrl4llm.data.examples import load_examples
+from tests.integration.launching import loopback_only, statuses, two_hosts
 from tests.integration.storage_server import Refusal, StorageServer
 from tests.support import ONE_DEVICE, ROOT, as_arguments, assert_trees_identical, without_timing
 
-pytestmark = pytest.mark.skipif(
-    [name for _, name in socket.if_nameindex()] != ["lo"],
-    reason="Google's clients must reach nothing but loopback; run under `unshare -n`, after "
-    "`ip link set lo up`",
-)
+pytestmark = loopback_only
 KEEP_ONE = "Run.keep_checkpoints=1"
 ROWS = [{"prompt": "2 + 3?", "answer": "5"}, {"prompt": "Größe?", "answer": "007"}]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS).encode()
@@ -421,3 +417,14 @@ def test_gcsfs_is_needed_only_for_a_bucket(flags):
     command = [sys.executable, "-c", script, flags["data"]]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 2 and "pip install gcsfs" in result.stderr
+
+
+def test_two_hosts_share_a_run_in_a_bucket(remote_flags, finished, tmp_path):
+    changes = {"mesh": "data=2,fsdp=2", "steps": 2, "save_every": 1, "out": "gs://bucket/hosts"}
+    command = ["-m", "jaxrl4llm", "train", "grpo", *as_arguments(remote_flags | changes)]
+    with two_hosts([*command, "-b", KEEP_ONE], tmp_path) as hosts:
+        assert statuses(hosts) == [0, 0]
+    run = jaxrl4llm.train("grpo", **remote_flags | {"steps": 3}, out="gs://bucket/hosts")
+    for name in ("step", "reward", "grad_norm"):
+        want = [step[name] for step in finished.metrics[:3]]
+        assert [step[name] for step in run.metrics] == pytest.approx(want, rel=1e-3)
