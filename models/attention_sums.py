@@ -4,17 +4,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jaxrl4llm.models.attention import Attend
-from jaxrl4llm.models.packed_attention import (
-    Plan,
+from jaxrl4llm.models.blockwise_attention import (
     block_scores,
     from_blocks,
     make_plan,
     mix,
-    narrowed,
     to_blocks,
+    visit_keys,
 )
+from jaxrl4llm.models.sight import Sight, Tokens, on_each_device
 
 
 class Sums(NamedTuple):
@@ -38,23 +39,29 @@ def summing(
     block: int,
     window: int,
     horizon: tuple[int, int],
+    mesh: Mesh | None = None,
 ) -> Attend:
     """Like `packed`. A layer's cache goes in as whether `Sums` are wanted, and out as those."""
-    whole = make_plan(segments, parents, positions, block)
+    tokens = Tokens.of(segments, parents, positions)
 
-    def attend(
-        q: jax.Array, k: jax.Array, v: jax.Array, wanted: Any, sliding: Any
-    ) -> tuple[jax.Array, Sums]:
-        plan = narrowed(whole, sliding)
+    def local(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight, wanted: Any) -> Any:
+        plan = make_plan(sight, block)
         queries, keys = to_blocks(q, block), to_blocks(k, block)
         mixed, log_total = mix(queries, keys, to_blocks(v, block), plan)
+        shapes = q.shape[:-1], q.shape[:-1], (*k.shape[:-1], q.shape[3])
 
         def measure() -> Sums:
             sums = _sums(queries, keys, log_total, plan, window, horizon)
-            return Sums(*(from_blocks(part, q.shape[:-1]) for part in sums))
+            return Sums(*map(from_blocks, sums, shapes))
 
-        sums = jax.lax.cond(wanted, measure, lambda: Sums(*jnp.zeros((3, *q.shape[:-1]))))
+        sums = jax.lax.cond(wanted, measure, lambda: Sums(*map(jnp.zeros, shapes)))
+        if len(queries) < len(keys):  # Other devices' queries attend to these keys too.
+            own = jax.lax.psum_scatter(sums.received, "sequence", scatter_dimension=1, tiled=True)
+            sums = sums._replace(received=own)
         return from_blocks(mixed, q.shape), sums
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, wanted: Any, sliding: Any) -> Any:
+        return on_each_device(local, mesh, block, (q, k, v), Sight(tokens, tokens, sliding), wanted)
 
     return attend
 
@@ -63,20 +70,20 @@ def _sums(
     q: jax.Array,
     k: jax.Array,
     log_total: jax.Array,
-    plan: Plan,
+    plan: Sight,
     window: int,
     horizon: tuple[int, int],
 ) -> Sums:
     """In blocks, `[n, B, H, S, G]`."""
-    (count, rows, heads, block, _), places = k.shape, plan.positions
+    count, rows, heads, block, _ = k.shape
     zeros = jnp.zeros((rows, heads, block, q.shape[3] // block))
 
     def query_block(received: jax.Array, i: jax.Array) -> tuple[jax.Array, Any]:
-        def visit(step: jax.Array, running: Sums) -> Sums:
-            j = plan.order[i, step]
+        def visit(j: jax.Array, running: Sums) -> Sums:
             weights = jnp.exp(block_scores(q[i], k[j], plan, i, j) - log_total[i])
             weights = weights.reshape(*zeros.shape, block)
-            distance = (places[i][:, :, None] - places[j][:, None, :])[:, None, :, None]
+            own, other = plan.queries.positions[i], plan.keys.positions[j]
+            distance = (own[:, :, None] - other[:, None, :])[:, None, :, None]
             ahead = (distance >= horizon[0]) & (distance <= horizon[1])
             return Sums(
                 running.reach + (weights * distance).sum(axis=-1),
@@ -84,10 +91,10 @@ def _sums(
                 running.received.at[j].add((weights * ahead).sum(axis=2).mT),
             )
 
-        sums = jax.lax.fori_loop(0, plan.visits[i], visit, Sums(zeros, zeros, received))
+        sums = visit_keys(plan, i, visit, Sums(zeros, zeros, received))
         return sums.received, (sums.reach, sums.near_reach)
 
     received, reaches = jax.lax.scan(
-        query_block, jnp.zeros((count, *zeros.shape)), jnp.arange(count)
+        query_block, jnp.zeros((count, *zeros.shape)), jnp.arange(len(q))
     )
     return Sums(reaches[0], reaches[1], received)

@@ -52,6 +52,7 @@ def waad_and_fai(
             layout.block,
             reading.window,
             reading.horizon,
+            decoder.mesh,
         ),
         np.isin(np.arange(chosen[-1] + 1), chosen),
     )

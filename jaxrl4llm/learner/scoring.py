@@ -47,5 +47,5 @@ def unpack(micro: MicroBatch, column: jax.Array) -> jax.Array:
 
 def _hidden(decoder: Decoder, layout: Layout, params: Params, micro: MicroBatch) -> Any:
     rows, inputs = micro.packed, embed(decoder, params, micro)
-    attend = packed(rows.segments, rows.parents, rows.positions, layout.block)
+    attend = packed(rows.segments, rows.parents, rows.positions, layout.block, decoder.mesh)
     return decoder.apply(params, inputs, rows.positions, attend, remat=layout.remat)[0]

@@ -1,0 +1,75 @@
+"""Which tokens of packed rows see which, and each device's share of that."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxrl4llm.sharding.rules import ROWS, fitted
+
+
+class Tokens(NamedTuple):
+    """`[B, T]` each.
+
+    Attributes:
+        segments: Ids. Blocks are skipped best if these rise along a row.
+        parents: The id of an earlier segment, or one that no segment has.
+        positions: Each token's place in its own sequence.
+        columns: Its place in the row.
+    """
+
+    segments: jax.Array
+    parents: jax.Array
+    positions: jax.Array
+    columns: jax.Array
+
+    @classmethod
+    def of(cls, segments: Any, parents: Any, positions: Any) -> "Tokens":
+        return cls(segments, parents, positions, jnp.indices(segments.shape)[1])
+
+
+class Sight(NamedTuple):
+    """A query sees its own segment up to itself, and all of its parent, within the window."""
+
+    queries: Tokens
+    keys: Tokens
+    window: Any
+
+    def mask(self) -> jax.Array:
+        """`[..., queries, keys]`."""
+        own = Tokens(*(column[..., :, None] for column in self.queries))
+        other = Tokens(*(column[..., None, :] for column in self.keys))
+        related = (own.segments == other.segments) | (own.parents == other.segments)
+        visible = related & (own.columns >= other.columns)
+        if self.window is None:
+            return visible
+        return visible & (own.positions - other.positions < self.window)
+
+
+def on_each_device(
+    local: Callable[..., Any], mesh: Mesh | None, block: int, qkv: Any, sight: Sight, *whole: Any
+) -> Any:
+    """`local(q, k, v, sight, *whole)` for a device's rows, heads and queries, with all their keys.
+
+    Its results are split like the queries.
+    """
+    if mesh is None or mesh.size == 1:
+        return local(*qkv, sight, *whole)
+    rows, length, heads = qkv[0].shape[:3]
+    split = fitted(mesh, (rows, length // block, heads), ROWS, "sequence", "tensor").spec
+
+    def with_all_keys(qkv: Any, sight: Sight, whole: Any) -> Any:
+        q, *kv = qkv
+        if split[1]:
+            kv = jax.lax.all_gather(kv, split[1], axis=1, tiled=True)
+        return local(q, *kv, sight, *whole)
+
+    seen: Any = (PartitionSpec(split[0], split[1]), PartitionSpec(split[0]), PartitionSpec())
+    specs = (split, Sight(*seen), PartitionSpec())
+    # Pallas kernels do not say which axes their results vary over, so that cannot be checked.
+    mapped = jax.shard_map(
+        with_all_keys, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False
+    )
+    return mapped(qkv, sight, whole)
