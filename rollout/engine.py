@@ -177,9 +177,15 @@ class Engine:
         return jax.tree.map(place, jax.eval_shape(build))
 
     def _forward(
-        self, params: Params, cache: list[KV], embeddings: jax.Array, positions: jax.Array
+        self,
+        params: Params,
+        cache: list[KV],
+        embeddings: jax.Array,
+        positions: jax.Array,
+        active: jax.Array | None = None,
     ) -> tuple[jax.Array, list[KV]]:
-        return self.decoder.apply(params, embeddings, positions, attention.cached(positions), cache)
+        attend = attention.cached(positions, self.mesh, active)
+        return self.decoder.apply(params, embeddings, positions, attend, cache)
 
     def _prefill_chunk(
         self,
@@ -224,7 +230,9 @@ class Engine:
     def _decode_token(self, params: Params, state: DecodeState) -> tuple[DecodeState, jax.Array]:
         was = state.heads
         embeddings = self.decoder.embed(params, was.tokens[:, None])
-        hidden, cache = self._forward(params, state.cache, embeddings, was.positions[:, None])
+        hidden, cache = self._forward(
+            params, state.cache, embeddings, was.positions[:, None], was.active
+        )
         tokens, logp = draw(
             head.logits(self.decoder, params, hidden[:, 0]), was.settings, was.counts
         )

@@ -11,6 +11,7 @@ import pytest
 
 from jaxrl4llm.base.errors import UsageError
 from jaxrl4llm.models import attention_choice
+from jaxrl4llm.models.attention import KV, cached
 from jaxrl4llm.models.attention_kernels import cudnn, in_chunks, splash
 from jaxrl4llm.models.attention_sums import summing
 from jaxrl4llm.models.blockwise_attention import blockwise
@@ -208,3 +209,73 @@ def test_float32_or_the_environment_keeps_a_kernel_from_being_tried(monkeypatch,
     monkeypatch.setenv("JAXRL4LLM_ATTENTION", "flash")
     with pytest.raises(UsageError, match="JAXRL4LLM_ATTENTION is 'flash'; set it to 'xla'"):
         choose(q)
+
+
+@pytest.fixture(params=["row by row", "rows together"])
+def reading(request, monkeypatch):
+    """A CPU's way to read a cache, and an accelerator's."""
+    monkeypatch.setattr(
+        "jaxrl4llm.models.attention.on_cpu", lambda _: request.param == "row by row"
+    )
+
+
+def through_cache(mesh, positions, length, window=None, active=None, dead=np.s_[:0]):
+    """What the active rows get from a cache with NaN at the dead places, and what they should."""
+    positions, (q, k, v, _) = np.array(positions), normal(len(positions), length)
+    own, kept = (np.arange(len(q))[:, None], positions), np.array([k, v])
+    kept[:, :, dead] = kept[:, *own] = np.nan
+    cache = KV(kept[0].transpose(0, 2, 3, 1), kept[1].swapaxes(1, 2))
+
+    @jax.jit
+    def run(positions, active, *arguments):
+        return cached(positions, make_mesh(mesh), active)(*arguments)
+
+    mixed, written = run(positions, active, q[own], k[own], v[own], cache, window)
+    kept[:, *own] = k[own], v[own]
+    np.testing.assert_array_equal(written.keys, kept[0].transpose(0, 2, 3, 1))
+    np.testing.assert_array_equal(written.values, kept[1].swapaxes(1, 2))
+    assert np.isfinite(mixed).all()
+    distance = positions[..., None] - np.arange(length)
+    want = jax.jit(dense, static_argnums=4)(q[own], k, v, distance, window)
+    rows = np.s_[:] if active is None else active
+    return np.asarray(mixed)[rows], np.asarray(want)[rows]
+
+
+@pytest.mark.parametrize(
+    ("mesh", "positions", "window"),
+    [
+        (ONE_DEVICE, [[0], [383], [384], [750], [1099]], None),
+        ("fsdp=2,sequence=2,tensor=2", [[0], [600], [768], [1099]], 300),
+        ("fsdp=2,sequence=2,tensor=2", [range(760, 792)], 20),
+    ],
+    ids=["decode", "split slots", "split prefill"],
+)
+def test_cached_attention_equals_dense(reading, mesh, positions, window):
+    assert_trees_close(*through_cache(mesh, positions, 1100, window))
+
+
+def test_only_the_blocks_that_active_rows_need_are_read(reading):
+    """The second device has only finished rows, and each has one with a stale position."""
+    positions, active = [[1300], [2000], [3], [1900]], np.array([True, False, False, False])
+    dead = np.r_[:1024, 1536:2048]
+    assert_trees_close(*through_cache("data=2", positions, 2048, 200, active, dead))
+
+
+def test_a_rows_result_does_not_depend_on_its_neighbours(reading):
+    got = [through_cache(ONE_DEVICE, [[700], [other]], 1100, 90)[0][0] for other in (0, 700, 1099)]
+    np.testing.assert_array_equal(got[1:], got[:-1])
+
+
+def test_decoding_copies_no_cache(reading):
+    q, k, v, _ = normal(4, 1)
+    cache = KV(np.zeros((4, 2, 8, 8192), np.float32), np.zeros((4, 2, 8192, 8), np.float32))
+
+    def decode(cache, start):
+        def token(position, state):
+            attend = cached(jnp.full((4, 1), position), make_mesh(ONE_DEVICE))
+            return attend(state[0], k, v, state[1], None)
+
+        return jax.lax.fori_loop(start, start + 4, token, (q, cache))
+
+    memory = jax.jit(decode, donate_argnums=0).lower(cache, 0).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < cache.keys.nbytes / 2
