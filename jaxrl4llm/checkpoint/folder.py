@@ -69,6 +69,7 @@ class RunFolder:
     def check_usable(self) -> None:
         """Refuses a place that holds someone's other files."""
         if self.exists:
+            self._check_copied_whole()
             return
         with reaching(self.path):
             require_bucket(self.path)
@@ -78,6 +79,15 @@ class RunFolder:
             self.path.is_dir() and all(entry.name[0] == "." for entry in entries(self.path)),
             f"{self.path} exists and is not a run folder; choose a new or empty --out.",
         )
+
+    def _check_copied_whole(self) -> None:
+        """On a disk Orbax numbers only whole checkpoints, so any other is not ours to delete."""
+        lacking = set() if in_bucket(self.path) else {*self.begun_steps()} - {*self.saved_steps()}
+        for step in lacking:
+            raise UsageError(
+                f"{self.checkpoints / str(step)} has no {COMMIT}, so it was not written or not "
+                "copied to the end; copy the rest, or move it out of the folder."
+            )
 
     def read_manifest(self) -> dict[str, Any]:
         manifest = read_json(self._manifest)

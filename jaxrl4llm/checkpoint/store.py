@@ -38,7 +38,8 @@ class Checkpoints:
     def __init__(self, folder: RunFolder, keep: int) -> None:
         self._folder, self._keep = folder, _KeepNewestAndBest(folder, keep)
         saved = folder.saved_steps()
-        self._remove(set(folder.begun_steps()) - set(saved))
+        if in_bucket(folder.path):
+            self._remove(set(folder.begun_steps()) - set(saved))
         options = ocp.CheckpointManagerOptions(
             preservation_policy=self._keep,
             cleanup_tmp_directories=True,

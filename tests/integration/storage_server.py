@@ -140,14 +140,11 @@ class StorageServer(ThreadingHTTPServer):
         return _json(self._describe(bucket, query["name"]))
 
     def _batch(self, body):
-        """The API promises no order. This one is the worst for a checkpoint's commit file."""
         calls = re.findall(r"^(DELETE) (\S+) HTTP", body.decode(), re.MULTILINE)
-        ordered = sorted(calls, key=lambda call: "commit_success" in call[1])
-        answers = {call: self.answer(*call, {}, b"") for call in ordered}
         parts = [
             f"--part\r\nContent-Type: application/http\r\n\r\nHTTP/1.1 {status} -\r\n\r\n"
             f"{content.decode()}\r\n"
-            for status, _, content in map(answers.get, calls)
+            for status, _, content in (self.answer(*call, {}, b"") for call in calls)
         ]
         kind = {"Content-Type": "multipart/mixed; boundary=part"}
         return 200, kind, "".join([*parts, "--part--"]).encode()

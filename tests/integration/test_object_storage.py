@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from itertools import count, pairwise
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -229,17 +229,23 @@ def test_half_a_checkpoint_is_never_resumed_from(server, remote_flags, finished,
     assert server.under("bucket/killed/samples") == {
         file.name: file.read_bytes() for file in finished.path.glob("samples/*")
     }
+    with pytest.raises(UsageError, match=r"checkpoints/2 has no commit_success\.txt"):
+        jaxrl4llm.train(copy.config, out=copy.path)
+    shutil.rmtree(copy.checkpoints / "2")
     assert_same_run(jaxrl4llm.train(copy.config, out=copy.path), finished)
 
 
 def test_a_half_pruned_checkpoint_does_not_count(server):
     from jaxrl4llm.checkpoint.store import Checkpoints
 
-    folder, deletions = RunFolder("gs://bucket/pruning"), count()
+    folder, deletions = RunFolder("gs://bucket/pruning"), []
 
     def stop_part_way(operation):
-        if operation.startswith("DELETE bucket/pruning/checkpoints/1/") and next(deletions) > 3:
-            raise Refusal(403, "No more.")
+        name = operation.removeprefix("DELETE bucket/pruning/checkpoints/1/")
+        if name in server.under("bucket/pruning/checkpoints/1"):
+            if len(deletions) == 3:
+                raise Refusal(403, "No more.")
+            deletions.append(name)
 
     with folder.locked():
         checkpoints = Checkpoints(folder, 1)
@@ -249,6 +255,7 @@ def test_a_half_pruned_checkpoint_does_not_count(server):
         with pytest.raises(OSError, match="Restore access"):
             checkpoints.wait()
         assert steps_in(server, "bucket/pruning") == [1, 2] and folder.saved_steps() == [2]
+        assert deletions[0] == "commit_success.txt"
         server.watch = lambda operation: None
         Checkpoints(folder, 1).close()
         assert steps_in(server, "bucket/pruning") == [2]
