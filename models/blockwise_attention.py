@@ -63,9 +63,16 @@ def visit_keys(
     seen &= own.columns >= keys.columns[..., :1]
     if plan.window is not None:
         seen &= own.positions - keys.positions.max(-1, keepdims=True) < plan.window
-    live = seen.any(axis=(1, 2))
-    order = jnp.argsort(~live)
-    return jax.lax.fori_loop(0, live.sum(), lambda n, running: visit(order[n], running), start)
+    live, blocks = seen.any(axis=(1, 2)), jnp.arange(len(seen))
+
+    def first_after(j: Any) -> jax.Array:
+        return jnp.where(live & (blocks > j), blocks, len(blocks)).min()
+
+    def step(state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        return first_after(state[0]), visit(*state)
+
+    first = first_after(-1)
+    return jax.lax.while_loop(lambda state: state[0] < len(blocks), step, (first, start))[1]
 
 
 def _block(tokens: Tokens, index: jax.Array) -> Tokens:
