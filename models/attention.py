@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxrl4llm.base.sizes import ceil_div, round_up
 from jaxrl4llm.models.products import contract
-from jaxrl4llm.sharding.mesh import on_cpu
+from jaxrl4llm.sharding.mesh import platform
 from jaxrl4llm.sharding.rules import fitted, token_axes
 
 # (queries [B, T, H, G, d], keys [B, T, H, d], values, the layer's cache, its window)
@@ -23,6 +23,7 @@ from jaxrl4llm.sharding.rules import fitted, token_axes
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any, Any], tuple[jax.Array, Any]]
 # The score of a key that is not seen. It is finite, so that a block of only these gives no NaN.
 HIDDEN = -1e30
+_LANES = 128
 
 
 class Softmax(NamedTuple):
@@ -64,7 +65,7 @@ def cached(positions: jax.Array, mesh: Mesh, active: jax.Array | None = None) ->
     def attend(
         q: jax.Array, k: jax.Array, v: jax.Array, cache: KV, window: Any
     ) -> tuple[jax.Array, KV]:
-        local: Any = partial(_write_and_read, on_cpu(mesh))
+        local: Any = partial(_write_and_read, platform(mesh))
         if mesh.size > 1:
             rows, tokens, heads = fitted(mesh, q.shape, *token_axes(q.shape), "tensor").spec
             queries, new, kept = P(rows, tokens, heads), P(rows, None, heads), P(rows, heads)
@@ -79,7 +80,7 @@ def cached(positions: jax.Array, mesh: Mesh, active: jax.Array | None = None) ->
 
 
 def _write_and_read(
-    cpu: bool,
+    on: str,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -90,16 +91,19 @@ def _write_and_read(
     window: Any,
 ) -> tuple[jax.Array, KV]:
     write = jax.vmap(jax.lax.dynamic_update_slice_in_dim, (0, 0, 0, None))
-    cache = KV(
-        write(cache.keys, k.transpose(0, 2, 3, 1), starts, 2),
-        write(cache.values, v.swapaxes(1, 2), starts, 1),
-    )
+    keys = write(cache.keys, k.transpose(0, 2, 3, 1), starts, 2)
+    if on == "tpu" and v.shape[-1] % _LANES:
+        # A TPU stores narrow values transposed. Written upright, they would be copied and padded.
+        values = write(cache.values.mT, v.transpose(0, 2, 3, 1), starts, 2).mT
+    else:
+        values = write(cache.values, v.swapaxes(1, 2), starts, 1)
+    cache = KV(keys, values)
     rows, length, heads, group, width = q.shape
     latest = jnp.repeat(positions, group, axis=1)
     earliest = jnp.zeros_like(latest) if window is None else jnp.maximum(latest - window + 1, 0)
     # As plain batched matrix products, which every backend has a fast kernel for.
     vectors = q.swapaxes(1, 2).reshape(rows, heads, length * group, width)
-    mixed = _read(_Queries(vectors, earliest, latest), active, cache, cpu).astype(q.dtype)
+    mixed = _read(_Queries(vectors, earliest, latest), active, cache, on == "cpu").astype(q.dtype)
     return mixed.reshape(rows, heads, length, group, width).swapaxes(1, 2), cache
 
 
@@ -118,7 +122,7 @@ class _Queries(NamedTuple):
 
 
 def _read(queries: _Queries, active: jax.Array, cache: KV, cpu: bool) -> jax.Array:
-    most, multiple = (256, 16) if cpu else (512, 128)
+    most, multiple = (256, 16) if cpu else (512, _LANES)
     length = cache.values.shape[2]
     if length <= most:
         weights = jax.nn.softmax(queries.scores(cache.keys)).astype(cache.values.dtype)

@@ -19,7 +19,7 @@ from jaxrl4llm.sharding.mesh import platform
 
 _VARIABLE = "JAXRL4LLM_ATTENTION"
 _KERNELS: dict[str, Kernel] = {"tpu": splash, "gpu": cudnn}
-# Of a token's norm plus the mean norm. Rounding to bfloat16 accounts for about 0.01.
+# Of a token's norm plus the mean norm. Rounding to bfloat16 accounts for about 0.005.
 _TOLERANCE = 0.05
 _log = logging.getLogger(__name__)
 

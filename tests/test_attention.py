@@ -211,12 +211,10 @@ def test_float32_or_the_environment_keeps_a_kernel_from_being_tried(monkeypatch,
         choose(q)
 
 
-@pytest.fixture(params=["row by row", "rows together"])
+@pytest.fixture(params=["cpu", "tpu"])
 def reading(request, monkeypatch):
-    """A CPU's way to read a cache, and an accelerator's."""
-    monkeypatch.setattr(
-        "jaxrl4llm.models.attention.on_cpu", lambda _: request.param == "row by row"
-    )
+    """A CPU reads a cache row by row, and an accelerator reads its rows together."""
+    monkeypatch.setattr("jaxrl4llm.models.attention.platform", lambda _: request.param)
 
 
 def through_cache(mesh, positions, length, window=None, active=None, dead=np.s_[:0]):
@@ -266,7 +264,7 @@ def test_a_rows_result_does_not_depend_on_its_neighbours(reading):
     np.testing.assert_array_equal(got[1:], got[:-1])
 
 
-def test_decoding_copies_no_cache(reading):
+def test_decoding_copies_no_cache():
     q, k, v, _ = normal(4, 1)
     cache = KV(np.zeros((4, 2, 8, 8192), np.float32), np.zeros((4, 2, 8192, 8), np.float32))
 
