@@ -15,6 +15,7 @@ from jaxrl4llm.base.errors import require
 from jaxrl4llm.models.attention_kernels import Kernel, cudnn, in_chunks, splash
 from jaxrl4llm.models.blockwise_attention import blockwise
 from jaxrl4llm.models.sight import Sight, Tokens
+from jaxrl4llm.sharding import hosts
 from jaxrl4llm.sharding.mesh import platform
 
 _VARIABLE = "JAXRL4LLM_ATTENTION"
@@ -36,9 +37,8 @@ def choose_attention(mesh: Mesh, q: jax.Array, block: int) -> Callable[..., jax.
         return blockwise
     # A mesh that is only compiled for has no device to try the kernel on.
     device = next((device for device in jax.local_devices() if device in mesh.devices.flat), None)
-    if device is not None and not _works(kernel, device, q.shape[2:], block):
-        return blockwise
-    return partial(in_chunks, kernel)
+    works = device is None or _works(kernel, device, q.shape[2:], block)
+    return partial(in_chunks, kernel) if hosts.agreed(f"{q.shape[2:]} heads", works) else blockwise
 
 
 @cache

@@ -39,7 +39,7 @@ def summing(
     block: int,
     window: int,
     horizon: tuple[int, int],
-    mesh: Mesh | None = None,
+    mesh: Mesh,
 ) -> Attend:
     """Like `packed`. A layer's cache goes in as whether `Sums` are wanted, and out as those."""
     tokens = Tokens.of(segments, parents, positions)

@@ -49,13 +49,13 @@ class Sight(NamedTuple):
 
 
 def on_each_device(
-    local: Callable[..., Any], mesh: Mesh | None, block: int, qkv: Any, sight: Sight, *whole: Any
+    local: Callable[..., Any], mesh: Mesh, block: int, qkv: Any, sight: Sight, *whole: Any
 ) -> Any:
     """`local(q, k, v, sight, *whole)` for a device's rows, heads and queries, with all their keys.
 
     Its results are split like the queries.
     """
-    if mesh is None or mesh.size == 1:
+    if mesh.size == 1:
         return local(*qkv, sight, *whole)
     rows, length, heads = qkv[0].shape[:3]
     split = fitted(mesh, (rows, length // block, heads), ROWS, "sequence", "tensor").spec

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
@@ -18,7 +18,7 @@ from jaxrl4llm.rollout.fitting import fit_engine
 from jaxrl4llm.rollout.results import ResultTokens, SlotData
 from jaxrl4llm.rollout.sampling import all_stop_ids, settings_for
 from jaxrl4llm.rollout.sizing import Rollout
-from jaxrl4llm.rollout.stepping import BuildEngine
+from jaxrl4llm.rollout.stepping import BuildEngine, Steppable
 from jaxrl4llm.sharding import hosts
 
 
@@ -90,13 +90,13 @@ class Sampler:
         rollout: Rollout = Rollout(),
         engine: BuildEngine = Engine,
     ) -> None:
-        work = {
-            "replies": replies,
-            "prompt_length": prompt_length,
-            "max_new_tokens": max_new_tokens,
-        }
-        self.engine, self._build_engine = fit_engine(model, rollout, work, engine), engine
-        self._engines, self._usual = {self.engine.sizes: self.engine}, self.engine.sizes
+        def fit(prompt_length: int) -> Steppable:
+            work = {"replies": replies, "max_new_tokens": max_new_tokens}
+            return fit_engine(model, rollout, work | {"prompt_length": prompt_length}, engine)
+
+        self.engine, self._fit = fit(prompt_length), fit
+        self._usual = self.engine.sizes.prompt_length
+        self._engines = {self._usual: self.engine}
         self.enrolled = hosts.enrol(self)
         self._stop_ids, self._decode = model.tokenizer.stop_ids, model.tokenizer.decode_reply
         self._state: Any = None
@@ -118,16 +118,14 @@ class Sampler:
     @hosts.mirrored
     def reserve(self, prompt_length: int) -> None:
         """Makes room for a longer prompt than it was built for, or goes back to its usual size."""
-        sizes = self._usual
-        if prompt_length > sizes.prompt_length:
-            longer = round_up(prompt_length, 1 << max(prompt_length.bit_length() - 2, 7))
-            total = sizes.total_length + round_up(longer - sizes.prompt_length, 128)
-            sizes = replace(sizes, prompt_length=longer, total_length=total)
-        if sizes != self.engine.sizes:
+        length = self._usual
+        if prompt_length > length:
+            length = round_up(prompt_length, 1 << max(prompt_length.bit_length() - 2, 7))
+        if length != self.engine.sizes.prompt_length:
             require(not self.busy, "the sampler has unfinished requests; step or abort them first.")
-            if sizes not in self._engines:
-                self._engines[sizes] = self._build_engine(self.engine.decoder, sizes)
-            self.engine, self._prefilled = self._engines[sizes], None
+            if length not in self._engines:
+                self._engines[length] = self._fit(length)
+            self.engine, self._prefilled = self._engines[length], None
 
     def next_logits(self, prompts: Iterable[tuple[int, ...]]) -> list[np.ndarray]:
         """`[V]` for the token after each prompt. Nothing is decoded."""

@@ -43,6 +43,7 @@ def slice_devices(name: str) -> list[Any]:
     from jax.experimental import topologies
 
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)  # It could never be read back.
     options: dict[str, Any] = {"chip_config_name": "megacore"} if generation == "v4" else {}
     if math.prod(map(int, shape.split("x"))) == 1:
         options["chips_per_host_bounds"] = (1, 1, 1)

@@ -277,3 +277,15 @@ def test_decoding_copies_no_cache():
 
     memory = jax.jit(decode, donate_argnums=0).lower(cache, 0).compile().memory_analysis()
     assert memory.temp_size_in_bytes < cache.keys.nbytes / 2
+
+
+def test_cudnns_call_passes_jaxs_checks_and_lowers_for_cuda(monkeypatch):
+    """Only lowered: JAX is told that a library is there, and nothing is compiled or run."""
+    from jax._src.cudnn import fused_attention_stablehlo
+
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    q = jax.ShapeDtypeStruct((1024, 8, 128), jnp.bfloat16)
+    k, mask = q.update(shape=(2048, 2, 128)), q.update(shape=(1024, 2048), dtype=bool)
+    gradient = jax.jit(jax.grad(lambda *inputs: cudnn(*inputs, 512).sum(), (0, 1, 2)))
+    text = gradient.trace(q, k, k, mask).lower(lowering_platforms=("cuda",)).as_text()
+    assert "__cudnn$fmha" in text and "Backward" in text

@@ -19,6 +19,7 @@ from jaxrl4llm.learner.packing import Layout, micro_shapes
 from jaxrl4llm.learner.passes import PolicyPasses, PolicyProbe
 from jaxrl4llm.learner.settings import layout_options
 from jaxrl4llm.models.attention_sums import summing
+from jaxrl4llm.sharding.mesh import make_mesh
 from jaxrl4llm.sharding.room import Room
 from tests import tiny
 from tests.support import ONE_DEVICE, random_groups, reply, unpacked_hidden
@@ -66,7 +67,9 @@ def test_packed_scores_equal_those_from_whole_attention_maps(deep, mesh, row_len
 @jax.jit
 def sums_of_a_head(queries, keys):
     places = jax.numpy.arange(32)[None]
-    attend = summing(0 * places, 0 * places - 1, places, 8, 4, (3, 9))
+    attend = summing(
+        0 * places, 0 * places - 1, places, 8, 4, (3, 9), make_mesh({}, jax.devices()[:1])
+    )
     keys = keys[None, :, None]
     return attend(queries[None, :, None, None], keys, keys, True, None)[1]
 

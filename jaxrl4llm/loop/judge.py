@@ -29,6 +29,10 @@ class ModelJudge:
         self, name: str, thinking: int, mesh: Placement | str | None, dtype: str | None
     ) -> None:
         placement = mesh if isinstance(mesh, Placement) else place(mesh)
+        require(
+            placement is mesh or not hosts.several(),
+            "`score` asks a local judge from one host only; set JAX_NUM_PROCESSES=1.",
+        )
         self._origin = find_origin(name, placement.of("judge"), dtype)
         self._model, self._tokenizer = self._origin.model, self._origin.model.tokenizer
         self._thinking, self._loaded = thinking, False

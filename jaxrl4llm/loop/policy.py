@@ -36,6 +36,7 @@ from jaxrl4llm.rollout.scheduler import Sampler
 from jaxrl4llm.rollout.source import Episodes
 from jaxrl4llm.sharding import hosts
 from jaxrl4llm.sharding.placement import place
+from jaxrl4llm.sharding.room import bytes_per_device
 
 
 class Policy:
@@ -189,8 +190,10 @@ def load(
     The last three keywords are `Chat`'s settings. A run's own are the default.
     """
     enable_compilation_cache()
-    origin = find_origin(os.fspath(model), place(mesh), dtype)
+    origin = find_origin(os.fspath(model), placement := place(mesh), dtype)
     chat = origin.run.read_manifest()["prompting"]["chat"] if origin.run else {}
     given = {"system": system, "arguments": chat_args, "plain": plain}
     chat |= {name: value for name, value in given.items() if value is not None}
-    return Policy(origin.model.with_chat(Chat(**chat)), origin.read_params(), origin)
+    model_as_prompted, params = origin.model.with_chat(Chat(**chat)), origin.read_params()
+    placement.room.hold("loaded weights", origin.model.decoder.mesh, bytes_per_device(params))
+    return Policy(model_as_prompted, params, origin)

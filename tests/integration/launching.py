@@ -1,5 +1,6 @@
-"""Starts the same command in two processes, each with two simulated devices, on loopback."""
+"""What these tests need, and two hosts on loopback, each with two simulated devices."""
 
+import importlib.util
 import os
 import socket
 import subprocess
@@ -14,6 +15,9 @@ from tests.support import ROOT
 loopback_only = pytest.mark.skipif(
     [name for _, name in socket.if_nameindex()] != ["lo"],
     reason="these libraries must reach nothing but loopback; run `make test-integration`",
+)
+needs_libtpu = pytest.mark.skipif(
+    not importlib.util.find_spec("libtpu"), reason="run `make test-integration`"
 )
 
 

@@ -1,6 +1,5 @@
 """`check --topology`, through the real TPU compiler. Nothing is run."""
 
-import importlib.util
 import json
 import os
 import re
@@ -10,15 +9,10 @@ import sys
 import pytest
 
 from tests import tiny
-from tests.integration.launching import loopback_only
+from tests.integration.launching import loopback_only, needs_libtpu
 from tests.support import ROOT, as_arguments
 
-pytestmark = [
-    loopback_only,
-    pytest.mark.skipif(
-        not importlib.util.find_spec("libtpu"), reason="run `make test-integration`"
-    ),
-]
+pytestmark = [loopback_only, needs_libtpu]
 MOE = {
     "model_type": "qwen3_moe",
     **{"vocab_size": 2**18, "hidden_size": 512, "intermediate_size": 1, "num_hidden_layers": 1},

@@ -3,9 +3,7 @@
 libtpu looks for cloud services, so these tests run only without a network, as under `unshare -n`.
 """
 
-import importlib.util
 import re
-import socket
 
 import jax
 import numpy as np
@@ -18,11 +16,9 @@ from jaxrl4llm.models.packed_attention import packed
 from jaxrl4llm.models.products import COSTLY
 from jaxrl4llm.sharding.mesh import AXES
 from jaxrl4llm.sharding.rules import ROWS, SLOTS, fitted
+from tests.integration.launching import loopback_only, needs_libtpu
 
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("libtpu") or [name for _, name in socket.if_nameindex()] != ["lo"],
-    reason="needs libtpu, and a network namespace with loopback alone",
-)
+pytestmark = [loopback_only, needs_libtpu]
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +28,7 @@ def mesh():
         "TPU_ACCELERATOR_TYPE": "v5litepod-8",
         "TPU_WORKER_HOSTNAMES": "localhost",
         "TPU_WORKER_ID": "0",
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     }
     with pytest.MonkeyPatch.context() as patch:
         for name, value in settings.items():
