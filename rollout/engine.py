@@ -95,7 +95,7 @@ class Engine:
         return copy_for_sampling(self.decoder, params)
 
     def working_bytes(self) -> int:
-        """Compiles prefill and decoding, and says what they need besides the weights."""
+        """Compiles the large programs, and says what they need besides the weights."""
         whole = replicated(self.mesh)
         state, cache = (
             with_shardings(jax.eval_shape(build), self._shardings(build))
@@ -105,8 +105,16 @@ class Engine:
         inputs = jax.ShapeDtypeStruct(chunk, jnp.float32, sharding=whole)
         extend = self._extend.lower(self._weights, cache, inputs, np.int32(0), np.int32(0))
         generate = self._generate.lower(self._weights, state, np.False_)
+        heads = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(
+                (self.sizes.fanout, *x.shape[1:]), x.dtype, sharding=whole
+            ),
+            state.heads,
+        )
+        insert = self._insert.lower(state, cache, heads, np.zeros(self.sizes.fanout, np.int32))
         return max(
             program_bytes(extend.compile(), self._weights) + bytes_per_device(state),
+            program_bytes(insert.compile()),
             program_bytes(generate.compile(), self._weights) + bytes_per_device(cache),
         )
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from jaxrl4llm.models.body import Body
+from jaxrl4llm.models.decoder import Decoder
 from jaxrl4llm.rollout.engine import Engine
 from jaxrl4llm.rollout.sizing import Rollout, size_options
 from jaxrl4llm.rollout.stepping import BuildEngine, Steppable
@@ -12,14 +13,21 @@ from jaxrl4llm.sharding.room import bytes_per_device
 _ADVICE = ", lower Rollout.slots or --max-new-tokens, or raise the rollout's tensor axis"
 
 
+def hold_weights(model: Body) -> Decoder:
+    """Counts the sampler's copy in the room, and returns the decoder that samples."""
+    role, name = ("judge", "judge") if model.placement.role == "judge" else ("rollout", "sampler")
+    decoder = model.decoder_for(role)
+    size = bytes_per_device(sampler_weights(decoder))
+    model.placement.room.hold(f"{name}'s weights", decoder.mesh, size)
+    return decoder
+
+
 def fit_engine(
     model: Body, rollout: Rollout, work: Mapping[str, int], build: BuildEngine = Engine
 ) -> Steppable:
     """`work` is that of `size_options`. Only our own engine's programs can be analysed."""
-    judging, room = model.placement.role == "judge", model.placement.room
-    decoder = model.decoder_for("judge" if judging else "rollout")
-    name, phase = ("judge", "judging") if judging else ("sampler", "sampling")
-    room.hold(f"{name}'s weights", decoder.mesh, bytes_per_device(sampler_weights(decoder)))
+    decoder, room = hold_weights(model), model.placement.room
+    phase = "judging" if (judging := model.placement.role == "judge") else "sampling"
     options = size_options(decoder, rollout, room.spare(decoder.mesh), **work)
     engine = room.fit(
         phase,

@@ -20,6 +20,9 @@ _ROOT = "jaxrl4llm"
 _PAGE = 128
 # Python handles a signal only between two waits.
 _WAIT_MS = 500
+_TRANSFER_MS = 600_000
+_MOST_INLINE = 4096
+_ELSEWHERE = b"elsewhere"
 _NUMPY = ("_frombuffer", "_reconstruct", "dtype", "ndarray", "scalar")
 
 
@@ -28,11 +31,12 @@ class Channel:
 
     def __init__(self) -> None:
         self._store: Any = global_state.client
-        self.rank, self._count = global_state.process_id, global_state.num_processes
+        # Orbax writes from this process 0. On a TPU it need not be the one that has the store.
+        self.rank, self._count = jax.process_index(), jax.process_count()
         self._turns = itertools.count()
 
     def send(self, message: Any) -> None:
-        self._store.key_value_set_bytes(self._next_key(), pickle.dumps(message))
+        self._put(self._next_key(), message)
 
     def receive(self) -> Any:
         return self._get(self._next_key())
@@ -40,11 +44,12 @@ class Channel:
     def gather(self, value: Any) -> list[Any]:
         return self._exchange(self._next_key(), value)
 
-    def post_signal(self, number: int) -> None:
-        self._store.key_value_set(f"{_ROOT}/signal/{self.rank}", str(number), allow_overwrite=True)
+    def post_signal(self, run: int, number: int) -> None:
+        key = f"{_ROOT}/signal/{run}/{self.rank}"
+        self._store.key_value_set(key, str(number), allow_overwrite=True)
 
-    def posted_signal(self) -> int | None:
-        posted = self._store.key_value_dir_get(f"{_ROOT}/signal/")
+    def posted_signal(self, run: int) -> int | None:
+        posted = self._store.key_value_dir_get(f"{_ROOT}/signal/{run}/")
         return int(posted[0][1]) if posted else None
 
     def _next_key(self) -> str:
@@ -56,19 +61,29 @@ class Channel:
         return f"{_ROOT}/{page}/{line}"
 
     def _exchange(self, key: str, value: Any) -> list[Any]:
-        self._store.key_value_set_bytes(f"{key}/{self.rank}", pickle.dumps(value))
+        self._put(f"{key}/{self.rank}", value)
         return [self._get(f"{key}/{rank}") for rank in range(self._count)]
 
+    def _put(self, key: str, value: Any) -> None:
+        """The store answers even the waits that have timed out, so what they wait for is small."""
+        if len(message := pickle.dumps(value)) > _MOST_INLINE:
+            self._store.key_value_set_bytes(f"{key}/body", message)
+            message = _ELSEWHERE
+        self._store.key_value_set_bytes(key, message)
+
     def _get(self, key: str) -> Any:
-        """Waits as long as the others live, which JAX's heartbeats watch."""
+        if (message := self._wait(key, _WAIT_MS)) == _ELSEWHERE:
+            message = self._wait(f"{key}/body", _TRANSFER_MS)
+        return _Records(io.BytesIO(message)).load()
+
+    def _wait(self, key: str, milliseconds: int) -> bytes:
+        """For as long as the others live, which JAX's heartbeats watch."""
         while True:
             try:
-                found = self._store.blocking_key_value_get_bytes(key, _WAIT_MS)
+                return bytes(self._store.blocking_key_value_get_bytes(key, milliseconds))
             except jax.errors.JaxRuntimeError as error:
                 if "DEADLINE_EXCEEDED" not in str(error):
-                    raise HostFailed(f"host 0 cannot be reached: {error!s:.200}") from error
-            else:
-                return _Records(io.BytesIO(found)).load()
+                    raise HostFailed(f"another host cannot be reached: {error!s:.200}") from error
 
 
 class _Records(pickle.Unpickler):

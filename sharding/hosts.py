@@ -75,7 +75,7 @@ def privately(work: Callable[[], T]) -> T:
 
 
 def enrol(target: Any) -> int:
-    """Names an object with `mirrored` methods. Hosts make theirs in the same order."""
+    """Numbers an object alike on all hosts, which make theirs in the same order."""
     _enrolled[number := next(_numbers)] = target
     return number
 
@@ -109,14 +109,14 @@ def agreed(name: str, value: T) -> T:
     return _agreed[name]  # type: ignore[no-any-return]
 
 
-def ask_to_stop(signal: int) -> None:
+def ask_to_stop(run: int, signal: int) -> None:
     if several():
-        _channel().post_signal(signal)
+        _channel().post_signal(run, signal)
 
 
-def asked_to_stop() -> int | None:
-    """The signal that any host has had."""
-    return _channel().posted_signal() if several() else None
+def asked_to_stop(run: int) -> int | None:
+    """The signal that any host has had during that run."""
+    return _channel().posted_signal(run) if several() else None
 
 
 def _follow() -> Any:

@@ -26,6 +26,8 @@ from jaxrl4llm.base.records import Reply
 from jaxrl4llm.models.decoder import unstack
 from jaxrl4llm.rewards.lookup import Judges
 from jaxrl4llm.rewards.scorer import Scorer
+from jaxrl4llm.sharding.mesh import make_mesh
+from jaxrl4llm.sharding.placement import place
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
@@ -35,6 +37,11 @@ SHORT_ROWS = "Updates.row_length = 64"
 needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="install bubblewrap")
 ROW = {"prompt": "p", "answer": "7", "level": 2}
 GRPO = Algorithm([normalized], token_mean, [ppo_clip])
+
+
+def mesh_for(spec):
+    seat = place(spec).seats["learner"]
+    return make_mesh(seat.sizes, seat.devices)
 
 
 def write_data(path, numbers):

@@ -17,8 +17,7 @@ from jaxrl4llm.models.attention_sums import summing
 from jaxrl4llm.models.blockwise_attention import blockwise
 from jaxrl4llm.models.packed_attention import packed
 from jaxrl4llm.models.sight import Sight, Tokens
-from jaxrl4llm.sharding.mesh import make_mesh
-from tests.support import ONE_DEVICE, assert_trees_close
+from tests.support import ONE_DEVICE, assert_trees_close, mesh_for
 
 SPLASH = partial(splash, interpret=True)
 CUDNN = partial(cudnn, implementation="xla")
@@ -73,7 +72,7 @@ def with_gradients(attention, q, k, v, d_mixed, **traced):
 
 def through_packed(mesh, block):
     def attention(q, k, v, row, window):
-        return packed(*row, block, make_mesh(mesh))(q, k, v, None, window)[0]
+        return packed(*row, block, mesh_for(mesh))(q, k, v, None, window)[0]
 
     return attention
 
@@ -145,7 +144,7 @@ def test_no_array_grows_with_the_square_of_a_row(monkeypatch, kernel, block):
 
 def test_sums_are_those_of_whole_maps_when_rows_heads_and_queries_are_split():
     (row, distance), (q, k, v, _) = packed_rows(96), normal(2, 96)
-    attend = summing(*row, 8, 4, (3, 30), make_mesh("fsdp=2,sequence=2,tensor=2"))
+    attend = summing(*row, 8, 4, (3, 30), mesh_for("fsdp=2,sequence=2,tensor=2"))
     mixed, sums = jax.jit(attend)(q, k, v, True, 25)
     weights, total = np.asarray(jax.jit(whole_map, static_argnums=3)(q, k, distance, 25)), np.einsum
     want = (
@@ -200,7 +199,7 @@ def test_a_kernel_is_used_only_if_it_agrees_with_xla(monkeypatch, caplog, kernel
 
 def test_float32_or_the_environment_keeps_a_kernel_from_being_tried(monkeypatch, caplog):
     monkeypatch.setitem(attention_choice._KERNELS, "cpu", partial(gives_nan))
-    choose = partial(attention_choice.choose_attention, make_mesh(ONE_DEVICE), block=8)
+    choose = partial(attention_choice.choose_attention, mesh_for(ONE_DEVICE), block=8)
     assert choose(normal(1, 8)[0]) is blockwise
     monkeypatch.setenv("JAXRL4LLM_ATTENTION", "xla")
     q = normal(1, 8, dtype=jnp.bfloat16)[0]
@@ -226,7 +225,7 @@ def through_cache(mesh, positions, length, window=None, active=None, dead=np.s_[
 
     @jax.jit
     def run(positions, active, *arguments):
-        return cached(positions, make_mesh(mesh), active)(*arguments)
+        return cached(positions, mesh_for(mesh), active)(*arguments)
 
     mixed, written = run(positions, active, q[own], k[own], v[own], cache, window)
     kept[:, *own] = k[own], v[own]
@@ -270,7 +269,7 @@ def test_decoding_copies_no_cache():
 
     def decode(cache, start):
         def token(position, state):
-            attend = cached(jnp.full((4, 1), position), make_mesh(ONE_DEVICE))
+            attend = cached(jnp.full((4, 1), position), mesh_for(ONE_DEVICE))
             return attend(state[0], k, v, state[1], None)
 
         return jax.lax.fori_loop(start, start + 4, token, (q, cache))

@@ -48,8 +48,10 @@ def test_examples_run_and_links_lead_somewhere(document, model_folder, tmp_path,
             recipes = [name for name in arguments.get("recipes", []) if name in shipped()]
             flags = {name: value for name, value in arguments.items() if name == "reward"}
             build_run(recipes or ["grpo"], flags, arguments.get("bindings", []))
-    for link in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", document.read_text()):
-        assert (document.parent / link).exists()
+    for link, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", document.read_text()):
+        page = document.parent / link if link else document
+        titles = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
+        assert anchor in ["", *(re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles)]
 
 
 def test_the_pages_list_every_recipe_stage_and_setting_with_its_default():

@@ -15,9 +15,10 @@ from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.protocols import Params, Poll, no_poll
 from jaxrl4llm.base.records import GIVEN
 from jaxrl4llm.learner import steps
+from jaxrl4llm.learner.attention import Reading, with_last_token_as_input
 from jaxrl4llm.learner.critics import CriticTeam
 from jaxrl4llm.learner.descent import Descent
-from jaxrl4llm.learner.needs import blank_columns, find_needs, reads_behavior_logp
+from jaxrl4llm.learner.needs import find_needs, reads_behavior_logp, rehearse_credit
 from jaxrl4llm.learner.packing import Layout
 from jaxrl4llm.learner.passes import PolicyPasses, PolicyProbe, logp_pass
 from jaxrl4llm.learner.settings import Updates, layout_options
@@ -113,14 +114,16 @@ class Learner:
         provided = self.needs.columns
         if self._needs_old_logp(sampled) and "old_logp" not in provided:
             provided += ("old_logp",)
-        batch, state = (
-            blank_columns(self._algorithm, collate([], shape), provided),
-            self.state_shapes,
-        )
+        batch, readings = rehearse_credit(self._algorithm, collate([], shape), provided)
+        state = self.state_shapes
+        params = jax.eval_shape(self.policy, state)
         self._policy.check_optimizer_fits()
         layout = self._policy.prepare(self._weigh(batch), state.frozen).layout
         if "old_logp" in provided:
-            self._passes.logp.prepare(jax.eval_shape(self.policy, state), batch)
+            self._passes.logp.prepare(params, batch)
+        for settings in readings:
+            reading = self._passes.attention(Reading(**settings))
+            reading.prepare(params, with_last_token_as_input(batch))
         if self.needs.reference:
             self._reference_pass.prepare(self.reference_shapes, batch)
         if self._team:

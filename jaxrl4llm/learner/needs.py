@@ -76,10 +76,14 @@ def compares_within_groups(algorithm: Algorithm) -> bool:
     return not (batch.mask & (batch.derived.get("advantages", 1) != 0)).any()
 
 
-def blank_columns(algorithm: Algorithm, batch: Batch, provided: tuple[str, ...]) -> Batch:
-    """With zeros in the columns that credit would leave, in their shapes and types."""
-    shapes = jax.eval_shape(lambda batch: _credited(algorithm, batch, provided).derived, batch)
-    return batch.with_columns(**jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
+def rehearse_credit(
+    algorithm: Algorithm, batch: Batch, provided: tuple[str, ...]
+) -> tuple[Batch, list[dict[str, Any]]]:
+    """The batch with zeros in the columns that credit would leave, and how it reads attention."""
+    probe = _BlankProbe()
+    shapes = jax.eval_shape(lambda b: _credited(algorithm, b, provided, probe).derived, batch)
+    blank = jax.tree.map(lambda column: np.zeros(column.shape, column.dtype), shapes)
+    return batch.with_columns(**blank), probe.readings
 
 
 def _trace(algorithm: Algorithm, provided: tuple[str, ...], example: Batch) -> Needs:
@@ -116,14 +120,20 @@ def _lacks_a_column(algorithm: Algorithm, batch: Batch) -> bool:
 
 
 class _BlankProbe:
+    def __init__(self) -> None:
+        self.readings: list[dict[str, Any]] = []
+
     def logp(self, batch: Batch) -> jax.Array:
         return jnp.zeros(batch.mask.shape)
 
     def attention(self, batch: Batch, **settings: Any) -> tuple[jax.Array, jax.Array]:
+        self.readings.append(settings)
         return self.logp(batch), self.logp(batch)
 
 
-def _credited(algorithm: Algorithm, batch: Batch, provided: tuple[str, ...]) -> Batch:
+def _credited(
+    algorithm: Algorithm, batch: Batch, provided: tuple[str, ...], probe: _BlankProbe | None = None
+) -> Batch:
     columns = {name: jnp.full(batch.mask.shape, -0.1 * n) for n, name in enumerate(provided, 1)}
     if "values" in columns:
         require(
@@ -132,7 +142,7 @@ def _credited(algorithm: Algorithm, batch: Batch, provided: tuple[str, ...]) -> 
         assert algorithm.critics
         columns["values"] = jnp.stack([columns["values"]] * algorithm.critics.count, axis=1)
     batch = batch.with_columns(**columns)
-    return algorithm.assign_credit(batch, algorithm.initial_memory(), _BlankProbe())[0]
+    return algorithm.assign_credit(batch, algorithm.initial_memory(), probe or _BlankProbe())[0]
 
 
 def _check_columns(batch: Batch) -> None:

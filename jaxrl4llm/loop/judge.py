@@ -13,13 +13,14 @@ from jaxrl4llm.rollout.scheduler import Sampler
 from jaxrl4llm.sharding import hosts
 from jaxrl4llm.sharding.placement import Placement, place
 
-_USUAL_PROMPT = 256
+_INSTRUCTIONS = 256
 _THINKERS = 8
 
 
-def judge_work(thinking: int) -> dict[str, Any]:
-    replies = _THINKERS if thinking else 1
-    return {"replies": replies, "prompt_length": _USUAL_PROMPT, "max_new_tokens": thinking + 1}
+def judge_work(episode: int, thinking: int = 0) -> dict[str, Any]:
+    """The sizes of a sampler that judges episodes of so many tokens."""
+    replies, prompt = _THINKERS if thinking else 1, _INSTRUCTIONS + episode + thinking
+    return {"replies": replies, "prompt_length": prompt, "max_new_tokens": thinking + 1}
 
 
 class ModelJudge:
@@ -36,15 +37,22 @@ class ModelJudge:
         self._origin = find_origin(name, placement.of("judge"), dtype)
         self._model, self._tokenizer = self._origin.model, self._origin.model.tokenizer
         self._thinking, self._loaded = thinking, False
-        self._sampler = Sampler(self._model, **judge_work(thinking))
+        self._sampler: Sampler | None = None
         self.enrolled = hosts.enrol(self)
+
+    def fit(self, episode: int = 0) -> Sampler:
+        """Takes its room before the policy's sampler takes the rest."""
+        if self._sampler is None:
+            episode = min(episode, self._model.decoder.config.context_length)
+            self._sampler = Sampler(self._model, **judge_work(episode, self._thinking))
+        return self._sampler
 
     def load(self) -> Sampler:
         """For a moment this holds the weights twice, so a run does it before it holds its own."""
         if not self._loaded:
-            self._sampler.set_params(self._origin.read_params())
+            self.fit().set_params(self._origin.read_params())
             self._loaded = True
-        return self._sampler
+        return self.fit()
 
     @hosts.mirrored
     def __call__(

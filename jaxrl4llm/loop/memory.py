@@ -9,7 +9,7 @@ from jaxrl4llm.learner.learner import Learner
 from jaxrl4llm.loop.settings import Run
 from jaxrl4llm.models.body import Body
 from jaxrl4llm.models.decoder import Decoder
-from jaxrl4llm.rollout.fitting import fit_engine
+from jaxrl4llm.rollout.fitting import fit_engine, hold_weights
 from jaxrl4llm.rollout.weights import converter, sampler_weights
 from jaxrl4llm.sharding.mesh import describe, device_memory, on_cpu
 from jaxrl4llm.sharding.room import GIB, Room, bytes_per_device, itemized, program_bytes
@@ -20,12 +20,17 @@ from jaxrl4llm.sharding.transfer import in_step
 _RUNTIME_BYTES = GIB
 
 
-def new_learner(run: Run, model: Body, critic: Body | None) -> Learner:
+def new_learner(run: Run, model: Body, critic: Body | None, *, sampled: bool) -> Learner:
+    """Counts all that stays on the devices. A run that is plainly too large is refused at once."""
     learner, mesh = Learner(model, run.algorithm, run.updates, critic=critic), model.decoder.mesh
+    room, state = model.placement.room, learner.state_shapes
     if on_cpu(mesh):  # Only there does a device share the host's memory.
-        room = model.placement.room
-        room.hold("checkpoint being written", mesh, bytes_per_device(learner.state_shapes[:3]))
+        room.hold("checkpoint being written", mesh, bytes_per_device(state[:3]))
         room.hold("Python and XLA", mesh, _RUNTIME_BYTES / len(mesh.local_devices))
+    sampler = hold_weights(model) if sampled else None
+    room.fit("the update", mesh, [state.params], bytes_per_device, ", or set --lora-rank")
+    if sampler:
+        _fit_publishing(learner, model, sampler)
     return learner
 
 
@@ -33,13 +38,13 @@ def describe_memory(
     run: Run, model: Body, critic: Body | None, shape: BatchShape, work: Mapping[str, int]
 ) -> Iterator[str]:
     """Raises `UsageError` if the run does not fit. `work` is the sampler's, if there is one."""
-    learner, mesh, room = new_learner(run, model, critic), model.decoder.mesh, model.placement.room
+    mesh, room = model.decoder.mesh, model.placement.room
     room.may_swap = False
+    learner = new_learner(run, model, critic, sampled=bool(work))
     engine = fit_engine(model, run.rollout, work) if work else None
     if engine:
         sizes, where = engine.sizes, describe(engine.decoder.mesh)
         yield f"Sampling on {where}: {sizes.slots:,} slots of {sizes.total_length:,} tokens"
-        _fit_publishing(learner, engine.decoder, model)
     layout = learner.prepare(shape, sampled=bool(work))
     yield (
         f"Learning on {describe(mesh)}: {layout.rows:,} x {layout.length:,} tokens at once"
@@ -48,14 +53,16 @@ def describe_memory(
     yield from _peaks(room, model.placement.everything)
 
 
-def _fit_publishing(learner: Learner, sampler: Decoder, model: Body) -> None:
+def _fit_publishing(learner: Learner, model: Body, sampler: Decoder) -> None:
     mesh = model.decoder.mesh
     params = placed_shapes(jax.eval_shape(learner.policy, learner.state_shapes), mesh)
-    # The old copy is freed first, so the new one takes its place.
-    freed = bytes_per_device(sampler_weights(sampler)) * in_step(mesh, sampler.mesh)
+    copy = jax.tree.leaves(sampler_weights(sampler))
+    # In place, the new copy takes the old one's room. To travel, each array is gathered and cut.
+    largest = max(leaf.size * leaf.dtype.itemsize for leaf in copy)
+    extra = -bytes_per_device(copy) if in_step(mesh, sampler.mesh) else 2 * largest
 
     def need(_: None) -> int:
-        return program_bytes(converter(sampler, mesh).lower(params).compile(), params) - freed
+        return program_bytes(converter(sampler, mesh).lower(params).compile(), params) + extra
 
     model.placement.room.fit("publishing", mesh, [None], need)
 

@@ -67,6 +67,7 @@ class Sampled:
             reserved=budget + added,
         )
         longest = max(len(task.prompt) for task in checked + others) + added
+        scorer.fit_judges(longest + budget)
         sizes: dict[str, Any] = {"prompt_length": longest, "max_new_tokens": budget}
 
         def episodes(model: Model, replies: int, samples: int) -> Episodes:

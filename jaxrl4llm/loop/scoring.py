@@ -45,6 +45,10 @@ class RunScorer(Scorer):
             "--judge is set, but no reward would ask it; add --reward judge, or leave it out.",
         )
 
+    def fit_judges(self, episode: int) -> None:
+        for judge in self._judges.values():
+            judge.fit(episode)
+
     def load_judges(self) -> None:
         for judge in self._judges.values():
             judge.load()

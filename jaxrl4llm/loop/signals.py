@@ -21,10 +21,11 @@ def exit_as_signalled(number: int | None) -> None:
 class StopRequest:
     def __init__(self) -> None:
         self._own: int | None = None
+        self._run = hosts.enrol(self)
 
     def received(self) -> int | None:
         """That which this host or another has had."""
-        return self._own or hosts.asked_to_stop()
+        return self._own or hosts.asked_to_stop(self._run)
 
     def check(self) -> None:
         if self.received() is not None:
@@ -45,4 +46,4 @@ class StopRequest:
         if number == self._own == signal.SIGINT:  # A second Ctrl-C does not wait.
             raise KeyboardInterrupt
         self._own = number
-        hosts.ask_to_stop(number)
+        hosts.ask_to_stop(self._run, number)

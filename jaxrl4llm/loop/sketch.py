@@ -69,7 +69,7 @@ def _from_shapes(run: Run, devices: Sequence[Any], prompt_tokens: int | None) ->
         else None
     )
     if run.judge and not is_url(run.judge):
-        fit_engine(body(run.judge, "judge"), Rollout(), judge_work(thinking=0))
+        fit_engine(body(run.judge, "judge"), Rollout(), judge_work(prompt + budget))
     shape = BatchShape(
         run.prompts, run.prompts * size, prompt, budget, (added, width * bool(added))
     )

@@ -38,9 +38,10 @@ class Trainer:
     def __init__(self, plan: Plan) -> None:
         run, critic = plan.run, plan.critic.model if plan.critic else None
         self._plan, self.step = plan, plan.start
-        self._learner = new_learner(run, plan.origin.model, critic)
+        sampled = bool(plan.supply.work)
+        self._learner = new_learner(run, plan.origin.model, critic, sampled=sampled)
         self._source = plan.supply.open(plan.origin.model, self._edit)
-        self._learner.prepare(plan.supply.shape, sampled=bool(plan.supply.work))
+        self._learner.prepare(plan.supply.shape, sampled=sampled)
         self._reference: Params | None = None
         self._fitted: dict[str, Arrays] = {}
         if plan.start:
@@ -79,6 +80,7 @@ class Trainer:
             for phase, algorithm in prompter.warm_ups(setting, fitted):
                 learner = Learner(model, algorithm, run.updates)
                 self.state = learner.init(params)
+                del params
                 yield from self._warm_up(phase, learner.update, poll)
                 params = self.params()
                 del self.state

@@ -8,6 +8,7 @@ import pytest
 
 import jaxrl4llm
 from jaxrl4llm.checkpoint.folder import RunFolder
+from jaxrl4llm.checkpoint.store import read_progress
 from tests import tiny
 from tests.integration.launching import loopback_only, statuses, two_hosts, wait_until
 from tests.support import ONE_DEVICE, as_arguments, assert_trees_close
@@ -40,6 +41,28 @@ flags, exported = json.loads(sys.argv[1]), sys.argv[2]
 run = jaxrl4llm.train("ppo", **flags)
 run.export(exported)
 print("result", json.dumps([run.generate("hi", max_new_tokens=8), run.evaluations[-1]["reward"]]))
+"""
+# A TPU slice numbers its hosts itself, so process 0 need not be the one with the coordinator.
+RENUMBERED = """
+import json, os, signal, sys
+from jax._src.lib import xla_client
+import jaxrl4llm
+
+make = xla_client.make_cpu_client
+xla_client.make_cpu_client = lambda **given: make(**given | {"node_id": 1 - given["node_id"]})
+flags, calls = json.loads(sys.argv[1]), []
+
+def letters(completion):
+    calls.append(completion)
+    if len(calls) == 1:
+        os.kill(os.getpid(), signal.SIGINT)
+    return sum(c.islower() for c in completion) / 8
+
+try:
+    jaxrl4llm.train("dapo", "palette", **flags | {"reward": letters})
+except KeyboardInterrupt:
+    jaxrl4llm.train("dapo", "palette", **flags | {"reward": letters})
+    print("trained again")
 """
 
 
@@ -100,6 +123,19 @@ def test_experts_critics_a_judge_and_export_work_from_python_under_slurm(flags, 
     assert (
         np.abs(exported["layers"]["out"]["kernel"] - start["layers"]["out"]["kernel"]).max() > 1e-4
     )
+
+
+def test_renumbered_hosts_warm_up_refill_train_again_and_save_their_place(flags, tmp_path):
+    bindings = ["Palette.length = 2", "Palette.warm_up = 1", "Palette.vae_steps = 5"]
+    flags = flags | {"mesh": None, "steps": 2, "eval_every": 0, "bindings": bindings}
+    folder = RunFolder(tmp_path / "run")
+    with two_hosts(
+        ["-c", RENUMBERED, json.dumps(flags | {"out": str(folder.path)})], tmp_path
+    ) as hosts:
+        assert statuses(hosts) == [0, 0]
+    assert all("trained again" in host.said() for host in hosts) and "step 2/2" in hosts[1].said()
+    drawn = sum(step["sampled_groups"] for step in folder.metrics.read())
+    assert read_progress(folder.checkpoints / "2")["source"] == {"seats": 6, "drawn": {"": drawn}}
 
 
 def test_hosts_that_were_given_different_runs_both_say_so(flags, tmp_path):
