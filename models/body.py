@@ -48,6 +48,7 @@ def _placed(decoder: Decoder, placement: Placement) -> Decoder:
 
 
 def _dimensions(decoder: Decoder) -> Dimensions:
-    c, size = decoder.config, parameter_count(decoder.shapes()) * decoder.dtype.itemsize
-    experts = c.experts.count if c.experts else None
-    return Dimensions(c.width, c.mlp_width, c.layers, c.kv_heads, experts, size)
+    c, shapes, size = decoder.config, decoder.shapes(), decoder.dtype.itemsize
+    sparse = parameter_count(shapes["layers"].get("experts", {})) * size
+    dense, count = parameter_count(shapes) * size - sparse, c.experts.count if c.experts else None
+    return Dimensions(c.width, c.mlp_width, c.layers, c.kv_heads, count, dense, sparse)

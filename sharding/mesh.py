@@ -24,14 +24,15 @@ _SAMPLER_SHARE = 0.15
 
 @dataclass(frozen=True)
 class Dimensions:
-    """What a layout must know of a model. `weight_bytes` are those of a sampler's copy."""
+    """What a layout must know of a model. The bytes are those of a sampler's copy."""
 
     width: int
     mlp_width: int
     layers: int
     kv_heads: int
     experts: int | None
-    weight_bytes: int
+    dense_bytes: int
+    expert_bytes: int
 
 
 def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any], *, arrange: bool = False) -> Mesh:
@@ -48,7 +49,8 @@ def training_layout(model: Dimensions, devices: Sequence[Any], tokens: int) -> d
     count = len(devices)
     expert = math.gcd(count, model.experts or 1, _MOST_EXPERT_WAYS)
     kept = 4 * model.layers * model.width * tokens
-    sequence = _fewest_ways(kept, _ROW_SHARE * _memory(devices), count // expert)
+    room, left = _ROW_SHARE * _memory(devices), count // expert
+    sequence = next((ways for ways in _divisors(left) if kept / ways <= room), left)
     fsdp = math.gcd(count // expert // sequence, model.width)
     data = count // expert // sequence // fsdp
     return {"data": data, "fsdp": fsdp, "expert": expert, "sequence": sequence}
@@ -57,9 +59,17 @@ def training_layout(model: Dimensions, devices: Sequence[Any], tokens: int) -> d
 def sampling_layout(model: Dimensions, devices: Sequence[Any]) -> dict[str, int]:
     """As many replicas as memory allows, since decoding gains little from being split."""
     count, room = len(devices), _SAMPLER_SHARE * _memory(devices)
-    expert = _fewest_ways(model.weight_bytes, room, math.gcd(count, model.experts or 1))
-    most = math.gcd(count // expert, model.kv_heads, model.mlp_width)
-    tensor = _fewest_ways(model.weight_bytes / expert, room, most)
+    options = [
+        (expert, tensor)
+        for expert in _divisors(math.gcd(count, model.experts or 1))
+        for tensor in _divisors(math.gcd(count // expert, model.kv_heads, model.mlp_width))
+    ]
+
+    def cost(ways: tuple[int, int]) -> tuple[float, ...]:
+        size = (model.dense_bytes + model.expert_bytes / ways[0]) / ways[1]
+        return max(size, room), math.prod(ways), size
+
+    expert, tensor = min(options, key=cost)
     return {"fsdp": count // expert // tensor, "expert": expert, "tensor": tensor}
 
 
@@ -111,6 +121,5 @@ def _memory(devices: Sequence[Any]) -> int:
     return hosts.agreed(device.platform, limit or host_memory()) // (1 if limit else sharing)
 
 
-def _fewest_ways(size: float, room: float, most: int) -> int:
-    """The least divisor of `most` that makes `size` fit, or else `most`."""
-    return next((n for n in range(1, most) if most % n == 0 and size / n <= room), most)
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -31,8 +31,8 @@ from tests.support import (
 
 SHAPE = BatchShape(groups=4, rows=16, prompt_length=24, reply_length=40)
 BATCH = collate(random_groups(), SHAPE)
-QWEN_8B = Dimensions(4096, 12288, 36, 8, None, 16 * 10**9)
-QWEN_30B = Dimensions(2048, 768, 48, 4, 128, 61 * 10**9)
+QWEN_8B = Dimensions(4096, 12288, 36, 8, None, 16 * 10**9, 0)
+QWEN_30B = Dimensions(2048, 768, 48, 4, 128, 3 * 10**9, 58 * 10**9)
 
 
 @pytest.fixture(scope="module")
@@ -168,10 +168,10 @@ def test_the_learner_gets_the_devices_that_no_other_role_names():
 @pytest.mark.parametrize(
     ("model", "count", "tokens", "training", "sampling"),
     [
-        (replace(QWEN_8B, weight_bytes=10**9), 8, 1024, {"fsdp": 8}, {"fsdp": 8}),
+        (replace(QWEN_8B, dense_bytes=10**9), 8, 1024, {"fsdp": 8}, {"fsdp": 8}),
         (QWEN_8B, 16, 8192, {"fsdp": 8, "sequence": 2}, {"fsdp": 2, "tensor": 8}),
         (QWEN_8B, 6, 1024, {"data": 3, "fsdp": 2}, {"fsdp": 3, "tensor": 2}),
-        (QWEN_30B, 64, 1024, {"fsdp": 8, "expert": 8}, {"fsdp": 2, "expert": 32}),
+        (QWEN_30B, 64, 1024, {"fsdp": 8, "expert": 8}, {"expert": 16, "tensor": 4}),
     ],
 )
 def test_default_layouts_follow_from_model_and_devices(model, count, tokens, training, sampling):
