@@ -217,13 +217,13 @@ def _depth(stacked: Params) -> int:
 
 def unstack(params: Params, dtype: Any) -> Params:
     """The form for decoding: a list of layers, with matrices in `dtype`."""
-
-    def cast(leaf: jax.Array) -> jax.Array:
-        return leaf.astype(dtype) if leaf.ndim > 1 else leaf
-
     depth = _depth(params["layers"])
     layers = [jax.tree.map(lambda leaf, i=i: leaf[i], params["layers"]) for i in range(depth)]
-    return dict(jax.tree.map(cast, {**params, "layers": layers}))
+    return with_matrices_in({**params, "layers": layers}, dtype)
+
+
+def with_matrices_in(params: Params, dtype: Any) -> Params:
+    return dict(jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.ndim > 1 else leaf, params))
 
 
 def first_layers(params: Params, count: int) -> Params:

@@ -1,16 +1,19 @@
 """The sampler's own copy of a policy's weights, from wherever the learner keeps them."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
 
 from jaxrl4llm.base.protocols import Params
-from jaxrl4llm.models.decoder import Decoder, unstack
+from jaxrl4llm.models.decoder import Decoder, unstack, with_matrices_in
 from jaxrl4llm.models.lora import merged
 from jaxrl4llm.sharding.mesh import device_memory
-from jaxrl4llm.sharding.room import bytes_per_device
+from jaxrl4llm.sharding.room import bytes_per_device, program_bytes
 from jaxrl4llm.sharding.rules import param_shardings, placed_shapes
 from jaxrl4llm.sharding.transfer import in_step, mesh_of, move
 
@@ -28,21 +31,61 @@ def sampler_weights(decoder: Decoder) -> Params:
 
 
 def copy_for_sampling(decoder: Decoder, params: Params) -> Params:
-    """Adapters are merged, and matrices rounded, before anything travels."""
-    source = mesh_of(params) or decoder.mesh
-    converted = converter(decoder, source)(params)
-    return dict(converted if in_step(source, decoder.mesh) else move(converted, _targets(decoder)))
+    """A layer at a time, so that little is ever between two layouts.
+
+    Adapters are merged, and matrices rounded, before anything travels.
+    """
+    converter = _converter(decoder, mesh_of(params) or decoder.mesh)
+    stacked, rest = _apart(params)
+    layers = [converter.layer(stacked, np.int32(index)) for index in range(decoder.config.layers)]
+    return {**converter.rest(rest), "layers": layers}
+
+
+def copying_bytes(decoder: Decoder, params: Params) -> int:
+    """Compiles the copy from these shapes, and says what it needs of their devices meanwhile."""
+    converter = _converter(decoder, mesh_of(params) or decoder.mesh)
+    stacked, rest = _apart(params)
+    return max(converter.layer.need(stacked, np.int32(0)), converter.rest.need(rest))
+
+
+class _Conversion:
+    """Runs `function` on `source`, and leaves its result as the shapes of `target` say."""
+
+    def __init__(self, function: Callable[..., Params], source: Mesh, target: Params) -> None:
+        self._target, self._shardings = target, jax.tree.map(lambda leaf: leaf.sharding, target)
+        self._travels = not in_step(source, mesh_of(target) or source)
+        placed = param_shardings(target, source) if self._travels else self._shardings
+        self._run = jax.jit(
+            lambda *inputs: jax.tree.map(jnp.copy, function(*inputs)), out_shardings=placed
+        )
+
+    def __call__(self, *inputs: Any) -> Params:
+        converted = self._run(*inputs)
+        return dict(move(converted, self._shardings) if self._travels else converted)
+
+    def need(self, held: Params, *others: Any) -> int:
+        size = program_bytes(self._run.lower(held, *others).compile(), held)
+        if not self._travels:  # The result takes the old copy's room.
+            return max(size - bytes_per_device(self._target), 0)
+        leaves = jax.tree.leaves(self._target)  # Each is gathered, and then cut.
+        return int(size + 2 * max(leaf.size * leaf.dtype.itemsize for leaf in leaves))
+
+
+class _Converter(NamedTuple):
+    layer: _Conversion
+    rest: _Conversion
 
 
 @functools.lru_cache(maxsize=16)
-def converter(decoder: Decoder, source: jax.sharding.Mesh) -> Any:
-    def convert(params: Params) -> Any:
-        return jax.tree.map(jnp.copy, unstack(merged(params), decoder.dtype))
+def _converter(decoder: Decoder, source: Mesh) -> _Converter:
+    def layer(stacked: Params, index: jax.Array) -> Any:
+        own = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, index, 1), stacked)
+        return unstack(merged({"layers": own}), decoder.dtype)["layers"][0]
 
-    if in_step(source, decoder.mesh):
-        return jax.jit(convert, out_shardings=_targets(decoder))
-    return jax.jit(convert, out_shardings=param_shardings(sampler_weights(decoder), source))
+    layers, rest = _apart(sampler_weights(decoder))
+    rounded = functools.partial(with_matrices_in, dtype=decoder.dtype)
+    return _Converter(_Conversion(layer, source, layers[0]), _Conversion(rounded, source, rest))
 
 
-def _targets(decoder: Decoder) -> Any:
-    return jax.tree.map(lambda leaf: leaf.sharding, sampler_weights(decoder))
+def _apart(params: Params) -> tuple[Any, Params]:
+    return params["layers"], {name: own for name, own in params.items() if name != "layers"}

@@ -65,8 +65,6 @@ class Room:
         """The first option whose programs fit. `need` compiles them, and returns their bytes."""
         spare, size = self.spare(mesh), math.inf
         for option in options:
-            if spare <= 0 and not (self.may_swap and on_cpu(mesh)):
-                break
             try:
                 size = need(option)
             except jax.errors.JaxRuntimeError as error:
@@ -83,7 +81,7 @@ class Room:
     def _refuse(self, phase: str, advice: str) -> None:
         mesh, size = self.phases[phase].mesh, self.phases[phase].size
         held = max(map(self.held_on, mesh.devices.flat), key=lambda own: sum(own.values()))
-        needs = f"{size / GIB:.1f} GiB" if size < math.inf else "more than is left"
+        needs = f"{size / GIB:.1f} GiB" if size < math.inf else "more than the whole"
         message = (
             f"{phase} does not fit: it needs {needs} of a device, beside "
             f"{sum(held.values()) / GIB:.1f} GiB that stay there ({itemized(held)}), and a device "

@@ -32,7 +32,7 @@ from tests.support import (
 SHAPE = BatchShape(groups=4, rows=16, prompt_length=24, reply_length=40)
 BATCH = collate(random_groups(), SHAPE)
 QWEN_8B = Dimensions(4096, 12288, 36, 8, None, 16 * 10**9, 0)
-QWEN_30B = Dimensions(2048, 768, 48, 4, 128, 3 * 10**9, 58 * 10**9)
+QWEN_30B = Dimensions(2048, 768, 48, 4, 128, 31 * 10**8, 58 * 10**9)
 
 
 @pytest.fixture(scope="module")

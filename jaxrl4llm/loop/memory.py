@@ -1,6 +1,7 @@
 """Compiles a run's programs from shapes alone, and reports what they take of a device."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 import jax
 
@@ -8,13 +9,11 @@ from jaxrl4llm.base.collation import BatchShape
 from jaxrl4llm.learner.learner import Learner
 from jaxrl4llm.loop.settings import Run
 from jaxrl4llm.models.body import Body
-from jaxrl4llm.models.decoder import Decoder
 from jaxrl4llm.rollout.fitting import fit_engine, hold_weights
-from jaxrl4llm.rollout.weights import converter, sampler_weights
+from jaxrl4llm.rollout.weights import copying_bytes
 from jaxrl4llm.sharding.mesh import describe, device_memory, on_cpu
-from jaxrl4llm.sharding.room import GIB, Room, bytes_per_device, itemized, program_bytes
+from jaxrl4llm.sharding.room import GIB, Room, bytes_per_device, itemized
 from jaxrl4llm.sharding.rules import placed_shapes
-from jaxrl4llm.sharding.transfer import in_step
 
 # About what libraries and compiled programs were measured to hold.
 _RUNTIME_BYTES = GIB
@@ -30,7 +29,8 @@ def new_learner(run: Run, model: Body, critic: Body | None, *, sampled: bool) ->
     sampler = hold_weights(model) if sampled else None
     room.fit("the update", mesh, [state.params], bytes_per_device, ", or set --lora-rank")
     if sampler:
-        _fit_publishing(learner, model, sampler)
+        policy = placed_shapes(jax.eval_shape(learner.policy, state), mesh)
+        room.fit("publishing", mesh, [policy], partial(copying_bytes, sampler))
     return learner
 
 
@@ -51,20 +51,6 @@ def describe_memory(
         + ", with layers recomputed" * layout.remat
     )
     yield from _peaks(room, model.placement.everything)
-
-
-def _fit_publishing(learner: Learner, model: Body, sampler: Decoder) -> None:
-    mesh = model.decoder.mesh
-    params = placed_shapes(jax.eval_shape(learner.policy, learner.state_shapes), mesh)
-    copy = jax.tree.leaves(sampler_weights(sampler))
-    # In place, the new copy takes the old one's room. To travel, each array is gathered and cut.
-    largest = max(leaf.size * leaf.dtype.itemsize for leaf in copy)
-    extra = -bytes_per_device(copy) if in_step(mesh, sampler.mesh) else 2 * largest
-
-    def need(_: None) -> int:
-        return program_bytes(converter(sampler, mesh).lower(params).compile(), params) + extra
-
-    model.placement.room.fit("publishing", mesh, [None], need)
 
 
 def _peaks(room: Room, devices: tuple[jax.Device, ...]) -> Iterator[str]:
