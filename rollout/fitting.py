@@ -1,5 +1,6 @@
 """Builds an engine with as many slots as the compiler finds room for."""
 
+import functools
 from collections.abc import Mapping
 
 from jaxrl4llm.models.body import Body
@@ -11,6 +12,8 @@ from jaxrl4llm.rollout.weights import sampler_weights
 from jaxrl4llm.sharding.room import bytes_per_device
 
 _ADVICE = ", lower Rollout.slots or --max-new-tokens, or raise the rollout's tensor axis"
+# An engine holds programs and no arrays, so a second run in one process need not trace them again.
+_own_engine = functools.lru_cache(maxsize=8)(Engine)
 
 
 def hold_weights(model: Body) -> Decoder:
@@ -28,6 +31,7 @@ def fit_engine(
     """`work` is that of `size_options`. Only our own engine's programs can be analysed."""
     decoder, room = hold_weights(model), model.placement.room
     phase = "judging" if (judging := model.placement.role == "judge") else "sampling"
+    build = _own_engine if build is Engine else build
     options = size_options(decoder, rollout, room.spare(decoder.mesh), **work)
     engine = room.fit(
         phase,

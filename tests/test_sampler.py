@@ -90,7 +90,7 @@ def test_eight_devices_sample_what_one_does(model_folder, completions):
 
 def test_no_setting_or_prompt_length_compiles_anything(policy):
     with compilations() as warm_up:
-        sampler = sampler_for(policy)
+        sampler = sampler_for(policy, tokens_per_dispatch=5)  # Sizes that no other test has.
         sampler.complete(REQUESTS[:1])
     with compilations() as later:
         sampler.set_params(policy.params, 1)
