@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from jaxrl4llm.base.collation import BatchShape
@@ -41,17 +42,14 @@ def sketch(
 
 
 def _from_shapes(run: Run, devices: Sequence[Any], prompt_tokens: int | None) -> Iterator[str]:
-    placement, budget = place(run.mesh, devices), run.sampling.max_new_tokens
-    added = sum(prompter.length for prompter in run.prompters)
+    budget, added = run.sampling.max_new_tokens, sum(prompter.length for prompter in run.prompters)
     prompt, size = (prompt_tokens or _USUAL_PROMPT) + added, run.source.group_size(run)
+    placement = replace(place(run.mesh, devices), tokens=prompt + budget)
 
     def body(name: str, role: str) -> Body:
         return describe_body(description_of(name), placement.of(role), run.dtype)
 
-    model, critics = (
-        body(run.model or "", "learner").for_episodes(prompt + budget),
-        run.algorithm.critics,
-    )
+    model, critics = body(run.model or "", "learner"), run.algorithm.critics
     limit, width = model.decoder.config.context_length, model.decoder.config.width
     require(
         prompt + budget <= limit,
@@ -63,11 +61,7 @@ def _from_shapes(run: Run, devices: Sequence[Any], prompt_tokens: int | None) ->
         f"{'' if prompt_tokens else ' (assumed; see --prompt-tokens)'} x {size} replies of "
         f"{budget:,} a step"
     )
-    critic = (
-        body(critics.model, "critic").for_episodes(prompt + budget)
-        if critics and critics.model
-        else None
-    )
+    critic = body(critics.model, "critic") if critics and critics.model else None
     if run.judge and not is_url(run.judge):
         fit_engine(body(run.judge, "judge"), Rollout(), judge_work(prompt + budget))
     shape = BatchShape(
