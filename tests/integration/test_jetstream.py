@@ -33,7 +33,7 @@ from jaxrl4llm.algorithms import Algorithm, normalized, tis, token_mean
 from jaxrl4llm.base.extras import import_jetstream
 from jaxrl4llm.rollout.sampling import settings_for
 from tests import tiny
-from tests.support import ROOT, as_arguments, assert_trees_identical, learner
+from tests.support import ROOT, as_arguments, learner
 from tests.test_docs import REAL_MODEL, blocks
 
 if not find_spec("jetstream"):
@@ -284,9 +284,8 @@ def test_a_round_trip_keeps_the_tokens_and_gives_training_no_false_numbers(polic
 
     trainer = learner(policy.model, Algorithm([normalized], token_mean, [tis]))
     batch = collate([Group.of(replies[1:3], [0.0, 1.0])])
-    state, metrics = trainer.update(trainer.init(policy.params), batch)
-    assert np.isnan([metrics["logp_gap"], metrics["loss"]]).all()
-    assert_trees_identical(state.params, policy.params)
+    with pytest.raises(UsageError, match="some are NaN"):
+        trainer.update(trainer.init(policy.params), batch)
 
 
 class Later:
