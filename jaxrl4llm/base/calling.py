@@ -3,6 +3,7 @@
 Every worker process imports this, so it stays light, and out of the package of built-in rewards.
 """
 
+import importlib.util
 import inspect
 import math
 import sys
@@ -38,6 +39,18 @@ class FileFunction:
     source: str
     name: str
 
+    @classmethod
+    def read(cls, target: str, kind: str) -> "FileFunction":
+        """From `file.py:name`. `kind` says what the file is for."""
+        file, _, name = target.rpartition(":")
+        if not (path := Path(file).expanduser()).is_file():
+            raise unknown(f"{kind} file", str(path), map(str, path.parent.glob("*.py")))
+        try:
+            source = importlib.util.decode_source(path.read_bytes())
+        except (SyntaxError, UnicodeError, OSError) as error:
+            raise UsageError(f"cannot read {path} ({error}); save it as UTF-8.") from error
+        return cls(str(path.resolve()), source, name)
+
     def __call__(self, **arguments: Any) -> Any:
         return self.load()(**arguments)
 
@@ -45,7 +58,7 @@ class FileFunction:
         module = _import(self.path, self.source)
         function: Callable[..., Any] | None = getattr(module, self.name, None)
         if not callable(function):
-            defined = [found for found, _ in inspect.getmembers(module, inspect.isfunction)]
+            defined = [found for found, _ in inspect.getmembers(module, callable)]
             raise unknown(f"function in {self.path}:", self.name, defined)
         return function
 

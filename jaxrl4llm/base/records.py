@@ -9,8 +9,10 @@ import numpy as np
 
 from jaxrl4llm.base.errors import require, require_at_least
 
-Prompt = str | Sequence[Mapping[str, Any]]
+Message = Mapping[str, Any]
+Prompt = str | Sequence[Message]
 Finish = Literal["stop", "length", "abort"]
+End = Literal["terminated", "truncated", "error"]
 RequestId = tuple[int, ...]
 
 # Stands in a prompt where the model is given an embedding and not a token.
@@ -19,7 +21,7 @@ EMBEDDED = -1
 GIVEN = -1
 
 
-def as_messages(prompt: Prompt) -> Sequence[Mapping[str, Any]]:
+def as_messages(prompt: Prompt) -> Sequence[Message]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
@@ -83,7 +85,8 @@ class Request:
     """One reply to draw. Its randomness follows from `seed` and `id` alone.
 
     Runs use the id `(draw, sample, turn)`. The rows of the `[E, D]` array `embeddings` take the
-    places, in order, at which `prompt` holds -1.
+    places, in order, at which `prompt` holds -1. If it `goes_on`, the sampler keeps its cache for
+    the next request whose id differs only in the last number.
     """
 
     id: RequestId
@@ -91,6 +94,7 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
     embeddings: Any = field(default=None, compare=False, repr=False)
+    goes_on: bool = False
 
     def __post_init__(self) -> None:
         require_at_least(0, self, "seed")
@@ -153,22 +157,51 @@ class Score:
 
 @dataclass(frozen=True)
 class Turn:
+    """One reply, with what it earned.
+
+    Attributes:
+        observation: In an episode of several turns, the messages that were new to this one.
+        state: Equal for turns that were taken in the same state of the environment.
+    """
+
     completion: Completion
     text: str
     score: Score
+    observation: tuple[Message, ...] = ()
+    state: int = 0
 
 
 @dataclass(frozen=True)
 class Trajectory:
-    """One episode. A single-turn task has one turn."""
+    """One episode. A single-turn task has one turn, and an episode that failed may have none.
+
+    Attributes:
+        reason: The limit that truncated it, or the error.
+        replayed: How many of an expert's turns came before these.
+    """
 
     turns: tuple[Turn, ...]
+    end: End = "terminated"
+    reason: str | None = None
+    replayed: int = 0
 
     @property
     def reward(self) -> float | None:
-        """The sum over turns, or `None` if any could not be scored."""
+        """The sum over turns, or `None` if it failed or any could not be scored."""
         values = [turn.score.value for turn in self.turns if turn.score.value is not None]
-        return sum(values) if len(values) == len(self.turns) else None
+        return sum(values) if self.end != "error" and len(values) == len(self.turns) else None
+
+    @property
+    def error(self) -> str | None:
+        if self.end == "error":
+            return self.reason
+        return next((turn.score.error for turn in self.turns if turn.score.error), None)
+
+    @property
+    def passed(self) -> bool:
+        """What the last turn's score says; by default, whether the reward is 1 or more."""
+        passed = self.turns[-1].score.passed if self.turns else None
+        return self.reward is not None and (self.reward >= 1 if passed is None else passed)
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,14 @@
 """Turns a reward's terms into parts that are ready to run."""
 
-import importlib.util
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from jaxrl4llm import rewards
 from jaxrl4llm.base.brackets import check_settings
 from jaxrl4llm.base.calling import FileFunction
-from jaxrl4llm.base.errors import UsageError, unknown
 from jaxrl4llm.rewards.endpoint import is_url
 from jaxrl4llm.rewards.judging import LocalJudge, judge_locally
 from jaxrl4llm.rewards.maths import vote
@@ -82,11 +79,4 @@ def _function(term: Term) -> Callable[..., Any]:
     if term.target in rewards.__all__:
         built_in: Callable[..., Any] = getattr(rewards, term.target)
         return built_in
-    path = Path(term.target.rpartition(":")[0]).expanduser()
-    if not path.is_file():
-        raise unknown("reward file", str(path), map(str, path.parent.glob("*.py")))
-    try:
-        source = importlib.util.decode_source(path.read_bytes())
-    except (SyntaxError, UnicodeError, OSError) as error:
-        raise UsageError(f"cannot read {path} ({error}); save it as UTF-8.") from error
-    return FileFunction(str(path.resolve()), source, term.name)
+    return FileFunction.read(term.target, "reward")

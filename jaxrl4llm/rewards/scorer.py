@@ -8,9 +8,10 @@ from typing import Any
 from jaxrl4llm.base.calling import Failure, Outcome
 from jaxrl4llm.base.errors import unknown
 from jaxrl4llm.base.records import Reply, Score
+from jaxrl4llm.base.threads import in_background
 from jaxrl4llm.rewards.lookup import Judges, Part, find_parts
 from jaxrl4llm.rewards.spec import Reward
-from jaxrl4llm.rewards.workers import Dispatcher, Workers, background_loop
+from jaxrl4llm.rewards.workers import Dispatcher, Workers
 
 Row = Mapping[str, Any]
 
@@ -38,7 +39,7 @@ class Scorer:
         return self.launch(_score_group(self.parts[domain], row, replies))
 
     def launch(self, work: Any) -> Future[Any]:
-        future = asyncio.run_coroutine_threadsafe(work, background_loop())
+        future = in_background(work)
         future.add_done_callback(lambda _: self._dispatcher.wake())
         return future
 

@@ -4,16 +4,16 @@ import asyncio
 import inspect
 import queue
 import sys
-import threading
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, Literal
 
 from jaxrl4llm.base.calling import FileFunction, Outcome, call, outcomes
 from jaxrl4llm.base.errors import require, require_at_least, require_positive
+from jaxrl4llm.base.threads import fulfil, on_new_thread
 from jaxrl4llm.rewards.processes import ProcessPool
 from jaxrl4llm.rewards.traits import traits_of
 
@@ -76,7 +76,7 @@ class Dispatcher:
         elif place == "main":
             run = self.on_main_thread(loaded)
         elif place == "thread":
-            run = self._limited(partial(_on_new_thread, call, loaded), limit)
+            run = self._limited(partial(on_new_thread, call, loaded), limit)
         else:
             run = self._in_processes(function)
         return partial(_quickly, traits.quick, run) if traits and traits.quick else run
@@ -84,7 +84,7 @@ class Dispatcher:
     def on_main_thread(self, function: Callable[..., Any]) -> Runner:
         def submit(arguments: Mapping[str, Any], count: int) -> Future[Any]:
             future: Future[Any] = Future()
-            self._chores.put(partial(_fulfil, future, call, function, arguments, count))
+            self._chores.put(partial(fulfil, future, call, function, arguments, count))
             return future
 
         return self._limited(submit, None)
@@ -117,7 +117,7 @@ class Dispatcher:
         workers = self._workers
         self._pools.append(pool := ProcessPool(workers.count, workers.memory_gib, function.load))
         remotely = partial(pool.call, call, function, seconds=workers.seconds)
-        return self._limited(partial(_on_new_thread, remotely), None)
+        return self._limited(partial(on_new_thread, remotely), None)
 
     def _limited(self, submit: Callable[..., Future[Any]], seconds: float | None) -> Runner:
         seats = asyncio.Semaphore(self._workers.count)
@@ -177,26 +177,3 @@ async def _quickly(
     except Exception as error:
         return outcomes(error, count)
     return await slow(arguments, count) if result is None else outcomes(result, count)
-
-
-def _on_new_thread(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    """Not a `ThreadPoolExecutor`, in which a call that hangs would keep Python from exiting."""
-    future: Future[Any] = Future()
-    threading.Thread(target=_fulfil, args=(future, function, *arguments), daemon=True).start()
-    return future
-
-
-def _fulfil(future: Future[Any], function: Callable[..., Any], *arguments: Any) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(function(*arguments))
-        except Exception as error:
-            future.set_exception(error)
-
-
-@cache
-def background_loop() -> asyncio.AbstractEventLoop:
-    """One for the process, since clients that users keep are bound to the loop that they met."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="jaxrl4llm-rewards", daemon=True).start()
-    return loop

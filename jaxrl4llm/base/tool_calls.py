@@ -1,0 +1,64 @@
+"""Finds the tool calls in a reply, as Qwen, Hermes, Llama 3 and Mistral models write them."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+_MARKED = re.compile(r"(?:\[TOOL_CALLS\]|<\|python_tag\|>)(.*)", re.DOTALL)
+_BARE = re.compile(r'\A\s*(\{\s*"(?:name|type)"\s*:.*"(?:parameters|arguments)"\s*:.*)', re.DOTALL)
+FORM = '{"name": <the tool\'s name>, "arguments": <an object>}'
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+
+
+class Said(NamedTuple):
+    """A reply's text apart from its calls. If a call is malformed there are none, and a `fault`."""
+
+    content: str
+    calls: tuple[ToolCall, ...] = ()
+    fault: str | None = None
+
+
+def read_calls(reply: str) -> Said:
+    """Calls that the model only mentions while it reasons do not count."""
+    thinking, close, rest = reply.rpartition("</think>")
+    if "<think>" in rest:
+        return Said(reply)
+    for pattern in (_TAGGED, _MARKED, _BARE):
+        if bodies := pattern.findall(rest):
+            try:
+                calls = tuple(call for body in bodies for call in _calls(body))
+            except (ValueError, RecursionError) as error:
+                return Said(reply, fault=f"the tool call cannot be read ({error}); write {FORM}.")
+            return Said((thinking + close + pattern.sub("", rest)).strip(), calls)
+    return Said(reply)
+
+
+def write_call(call: ToolCall) -> str:
+    """The form that a model is taught if its chat template has none of its own."""
+    return f"<tool_call>\n{json.dumps(call._asdict(), ensure_ascii=False)}\n</tool_call>"
+
+
+def _calls(body: str) -> list[ToolCall]:
+    # Models often put a program's line breaks into a string as they are.
+    found = json.loads(body, strict=False, parse_constant=_refuse)
+    return [_call(one) for one in (found if isinstance(found, list) and found else [found])]
+
+
+def _call(found: Any) -> ToolCall:
+    if not isinstance(found, dict) or not isinstance(found.get("name"), str):
+        raise ValueError("it has no name")
+    arguments = found.get("arguments", found.get("parameters", {}))
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments, strict=False, parse_constant=_refuse)
+    if not isinstance(arguments, dict):
+        raise ValueError("its arguments are not an object")
+    return ToolCall(found["name"], arguments)
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not JSON")

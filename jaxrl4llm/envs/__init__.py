@@ -1,0 +1,1 @@
+"""Environments with GEM's `reset` and `step`, and what they are built from."""
