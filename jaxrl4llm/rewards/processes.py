@@ -39,22 +39,47 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def start_script(script: Path, **variables: str) -> tuple[subprocess.Popen[bytes], Connection]:
+    """The script's argument is its end of the pipe, on which the first message is `sys.path`."""
+    ours, theirs = socket_pair()
+    # In a session of its own, so that Ctrl-C misses it and a kill reaches its children. What it
+    # prints is no part of a command's result, and the accelerator is the trainer's.
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-u", script, str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=2,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+            env=os.environ | variables | {"JAX_PLATFORMS": "cpu"},
+        )
+    pipe = Connection(ours.detach())
+    pipe.send(sys.path)
+    return process, pipe
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """They block, even if a user's code has set a default timeout for sockets."""
+    pair = socket.socketpair()
+    for end in pair:
+        end.setblocking(True)
+    return pair
+
+
+def end_script(process: subprocess.Popen[bytes]) -> int:
+    if process.returncode is None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    return process.wait()
+
+
+def cause_of_death(status: int) -> str | None:
+    return signal.strsignal(-status) if status < 0 else f"exit status {status}"
+
+
 class _Worker:
     def __init__(self) -> None:
-        ours, theirs = socket.socketpair()
-        # In a session of its own, so that Ctrl-C misses it and a kill reaches its children. What it
-        # prints is no part of a command's result, and the accelerator is the trainer's.
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", _WORKER, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=2,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-                env=os.environ | {"JAX_PLATFORMS": "cpu"},
-            )
-        self._pipe = Connection(ours.detach())
-        self._pipe.send(sys.path)
+        self._process, self._pipe = start_script(_WORKER)
 
     @property
     def alive(self) -> bool:
@@ -67,16 +92,11 @@ class _Worker:
                 succeeded, result = self._pipe.recv()
                 return succeeded, result
         except (EOFError, OSError):
-            status = self.end()
-            how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            raise WorkerLost(f"the reward's process died ({how})") from None
+            raise WorkerLost(f"the reward's process died ({cause_of_death(self.end())})") from None
         raise TimeoutError(f"no result within {seconds:g} seconds")
 
     def end(self) -> int:
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        return self._process.wait()
+        return end_script(self._process)
 
 
 class ProcessPool:

@@ -1,0 +1,201 @@
+"""A process for each episode, so that one which hangs, crashes or reseeds harms no other.
+
+Forking the trainer could deadlock once JAX has started, and a new interpreter takes seconds to
+import things. So one new interpreter does the imports, and is forked for each episode.
+"""
+
+import itertools
+import os
+import pickle
+import resource
+import socket
+import subprocess
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from jaxrl4llm.envs import fork_server
+from jaxrl4llm.envs.fork_server import GRACE_SECONDS, as_socket, kill_group
+from jaxrl4llm.envs.forked import EnvFailed, unpack
+from jaxrl4llm.envs.protocol import Env, Row, Start, Step
+from jaxrl4llm.rewards.processes import cause_of_death, end_script, socket_pair, start_script
+
+# Each episode takes a descriptor, and many systems begin with a limit of 256 or 1,024.
+_DESCRIPTORS = 8192
+_CLOSED = "the environment has been closed"
+
+
+class ForkServer:
+    """Waits for the imports, and raises what they raise.
+
+    Args:
+        make: Makes an environment from no arguments, and can be pickled. Its method `load`, if it
+            has one, is called once in the server.
+    """
+
+    def __init__(self, make: Callable[[], Env]) -> None:
+        _allow_descriptors()
+        self._make, self._closed = pickle.dumps(make), False
+        self._starting = threading.Lock()
+        self._server = _Server()
+        self._server.load(self._make)
+
+    def open(self) -> "ForkedEnv":
+        """Returns at once. The process is forked on the first call."""
+        return ForkedEnv(self._fork)
+
+    def close(self) -> None:
+        self._closed = True
+        self._server.end()
+
+    def _fork(self) -> "_Child":
+        with suppress(ConnectionError):  # It may have died unnoticed.
+            return _Child(self._running())
+        return _Child(self._running())
+
+    def _running(self) -> "_Server":
+        with self._starting:
+            if not self._closed and self._server.ended:
+                self._server = _Server()
+                if not self._closed:
+                    self._server.load(self._make)
+            if self._closed:
+                self._server.end()
+                raise EnvFailed(_CLOSED)
+            return self._server
+
+
+class ForkedEnv:
+    """Stands for an environment in a process of its own. Any thread may close it."""
+
+    def __init__(self, fork: Callable[[], "_Child"]) -> None:
+        self._fork, self._closed = fork, False
+        self._child: _Child | None = None
+
+    def reset(self, seed: int | None = None, row: Row | None = None) -> Start:
+        return self._call("reset", seed, None if row is None else dict(row))
+
+    def step(self, action: str) -> Step:
+        return self._call("step", action)
+
+    def expert_action(self) -> str | None:
+        return self._call("expert_action")
+
+    def close(self) -> None:
+        self._closed = True
+        if self._child:
+            self._child.close()
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        if not self._closed:
+            self._child = self._child or self._fork()
+        if not self._closed and self._child:
+            try:
+                return unpack(self._child.ask(pickle.dumps((method, arguments))))
+            except EnvFailed:
+                if not self._closed:
+                    raise
+        self.close()  # The other thread may have come before there was a child.
+        raise EnvFailed(_CLOSED)
+
+
+class _Server:
+    def __init__(self) -> None:
+        # The order of a set of strings may decide a task, which a restart should not change.
+        hashes = os.environ.get("PYTHONHASHSEED", "0")
+        self._process, self._pipe = start_script(Path(fork_server.__file__), PYTHONHASHSEED=hashes)
+        self._asking = threading.Lock()
+        self.numbers, self.ended = itertools.count(), False
+
+    def load(self, make: bytes) -> None:
+        try:
+            self._pipe.send_bytes(make)
+            if failure := self._pipe.recv():
+                self.end()
+        except BaseException as error:
+            self.ended, how = True, cause_of_death(end_script(self._process))
+            if isinstance(error, EOFError | OSError):
+                raise EnvFailed(f"the process that imports the environment died ({how})") from None
+            raise
+        if failure:
+            raise failure.exception()
+
+    def ask(self, verb: str, number: int, attached: socket.socket | None = None) -> Any:
+        with self._asking:
+            try:
+                self._pipe.send((verb, number))
+                if attached:
+                    with as_socket(self._pipe) as channel:
+                        socket.send_fds(channel, [b"."], [attached.fileno()])
+                return self._pipe.recv()
+            except BaseException as error:
+                self.end()  # After an interrupt too, since replies would be out of step.
+                if isinstance(error, EOFError | OSError):
+                    raise ConnectionError(f"the environments' server has ended: {error}") from None
+                raise
+
+    def end(self) -> None:
+        self.ended = True
+        _shut(self._pipe, socket.SHUT_RDWR)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5 * GRACE_SECONDS)
+        end_script(self._process)
+
+
+class _Child:
+    def __init__(self, server: _Server) -> None:
+        self._server, self._number = server, next(server.numbers)
+        self._calling, self._ending = threading.Lock(), threading.Lock()
+        self._fate: str | None = None
+        ours, theirs = socket_pair()
+        with ours, theirs:
+            self._pid = server.ask("fork", self._number, theirs)
+            if isinstance(self._pid, OSError):
+                raise EnvFailed(f"cannot start a process ({self._pid}); run fewer episodes at once")
+            self._pipe = Connection(ours.detach())
+
+    def ask(self, request: bytes) -> bytes:
+        with self._calling, suppress(EOFError, OSError):
+            self._pipe.send_bytes(request)
+            return self._pipe.recv_bytes()
+        raise EnvFailed(f"the environment's process died ({self._end()})")
+
+    def close(self) -> None:
+        if self._calling.locked():
+            with suppress(ConnectionError):
+                self._server.ask("interrupt", self._number)
+        if self._calling.acquire(timeout=GRACE_SECONDS):
+            with suppress(OSError):
+                _shut(self._pipe, socket.SHUT_WR)
+                self._pipe.poll(GRACE_SECONDS)
+            self._calling.release()
+        self._end()
+
+    def _end(self) -> str | None:
+        with self._ending:
+            if not self._fate:
+                try:
+                    self._fate = cause_of_death(self._server.ask("end", self._number))
+                except ConnectionError:
+                    kill_group(self._pid)
+                    self._fate = "its server has ended"
+                _shut(self._pipe, socket.SHUT_RDWR)
+                with self._calling:
+                    self._pipe.close()
+            return self._fate
+
+
+def _shut(pipe: Connection, how: int) -> None:
+    """Unlike closing, this is safe while another thread waits on the pipe, and wakes it."""
+    with suppress(OSError), as_socket(pipe) as channel:
+        channel.shutdown(how)
+
+
+def _allow_descriptors() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
