@@ -8,7 +8,7 @@ TORCH_VENV ?= .venv-torch
 BIN := $(VENV)/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 OFFLINE := unshare --net $(if $(filter 0,$(shell id -u)),,--map-root-user) \
-	sh -c 'ip link set lo up && exec "$$@"' sh env PYTHONPATH=$(abspath $(VENV))/libtpu
+	sh -c 'ip link set lo up && exec "$$@"' sh env PYTHONPATH=$(abspath $(VENV))/libtpu:$(abspath $(VENV))/gem
 
 .PHONY: demo test test-integration lint format parity bench compare fits
 
@@ -19,8 +19,8 @@ test: lint $(VENV)/tokenizers-0
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --ignore tests/integration
 	PYTHONPATH=$(VENV)/tokenizers-0 $(BIN)/pytest -q tests/test_tokenizer.py
 
-# Several hosts, object storage, JetStream and the TPU compiler. None of them may reach a network.
-test-integration: $(VENV)/installed-jetstream $(VENV)/libtpu
+# Several hosts, object storage, JetStream, GEM and the TPU compiler. None may reach a network.
+test-integration: $(VENV)/installed-jetstream $(VENV)/libtpu $(VENV)/gem
 	$(OFFLINE) $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile tests/integration
 
 lint: $(VENV)/installed-dev
@@ -63,6 +63,10 @@ $(VENV)/installed-jetstream: $(VENV)/installed-dev
 $(VENV)/libtpu: | $(VENV)/installed
 	$(BIN)/python $(PIP) --no-deps --target $@ "$$($(BIN)/python -c 'import importlib.metadata as m; \
 	print(next(r.partition(";")[0] for r in m.requires("jax") if r.startswith("libtpu")))')"
+
+# Off the path and alone, since it pins an older reasoning-gym and refuses Python after 3.12.0.
+$(VENV)/gem: | $(VENV)/installed
+	$(BIN)/python $(PIP) --no-deps --ignore-requires-python --target $@ gem-llm==0.1.0
 
 # The tokenizers library changed its API at 1.0, and users who have transformers get the older one.
 $(VENV)/tokenizers-0: | $(VENV)/installed

@@ -4,7 +4,8 @@ import importlib
 import logging
 import os
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from jaxrl4llm.base.errors import UsageError
@@ -22,18 +23,38 @@ def import_reasoning_gym() -> Any:
     return reasoning_gym
 
 
+def import_gem() -> Any:
+    """Imports GEM's registry, and undoes its setting up of logging for the whole process."""
+    try:
+        with _logging_kept(), redirect_stdout(sys.stderr):
+            importlib.import_module("gem.envs")
+            return importlib.import_module("gem.envs.registration")
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"GEM's environments need another package ({error}); install jaxrl4llm with its extra "
+            "`gem`, or after Python 3.11 run `pip install --ignore-requires-python gem-llm`."
+        ) from error
+
+
 def import_jetstream() -> None:
     """Imports the orchestrator, and undoes its sending every debug message to standard output."""
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Quietens TensorFlow, which goes unused.
-    root = logging.getLogger()
-    level, handlers = root.level, list(root.handlers)
     try:
-        importlib.import_module("jetstream.core.orchestrator")
+        with _logging_kept():
+            importlib.import_module("jetstream.core.orchestrator")
     except ModuleNotFoundError as error:
         raise UsageError(
             f"--jetstream needs another package ({error}); run `pip install "
             "google-jetstream==0.2.2`, or install jaxrl4llm with its extra `jetstream`."
         ) from error
+
+
+@contextmanager
+def _logging_kept() -> Iterator[None]:
+    root = logging.getLogger()
+    level, handlers = root.level, list(root.handlers)
+    try:
+        yield
     finally:
         root.setLevel(level)
         root.handlers[:] = handlers

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.data.generators.splits import Dice, Row, deal
 
-_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
 
 
 def arithmetic(
@@ -40,11 +40,7 @@ def countdown(
     )
 
     def draw(number: int) -> tuple[Hashable, Row]:
-        dice = Dice(number)
-        values = [dice.between(1, largest) for _ in range(numbers)]
-        while not 0 < (solved := _combine(values, dice))[0] <= target:
-            values[dice.between(0, numbers - 1)] = dice.between(1, largest)
-        goal, solution = solved
+        values, goal, solution = countdown_puzzle(Dice(number), numbers, largest, target)
         prompt = (
             f"Using each of the numbers {', '.join(map(str, sorted(values)))} exactly once, with "
             f"+, -, * and /, write an expression that equals {goal}."
@@ -55,6 +51,16 @@ def countdown(
     return deal(draw, held_out, size)
 
 
+def countdown_puzzle(
+    dice: Dice, numbers: int, largest: int, target: int
+) -> tuple[list[int], int, str]:
+    """The numbers, their goal, and an expression that reaches it."""
+    values = [dice.between(1, largest) for _ in range(numbers)]
+    while not 0 < (solved := _combine(values, dice))[0] <= target:
+        values[dice.between(0, numbers - 1)] = dice.between(1, largest)
+    return values, *solved
+
+
 def _combine(values: list[int], dice: Dice) -> tuple[int, str]:
     """A random expression over all of them, whose every step is a whole number."""
     pieces = [(value, str(value)) for value in values]
@@ -62,5 +68,5 @@ def _combine(values: list[int], dice: Dice) -> tuple[int, str]:
         two = [pieces.pop(dice.between(0, len(pieces) - 1)) for _ in range(2)]
         (small, right), (large, left) = sorted(two)
         sign = dice.pick("+-*" + "/" * (small > 0 and large % small == 0))
-        pieces.append((_OPERATIONS[sign](large, small), f"({left} {sign} {right})"))
+        pieces.append((OPERATIONS[sign](large, small), f"({left} {sign} {right})"))
     return pieces[0]

@@ -1,0 +1,51 @@
+"""Square boards, on which a move is a direction."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+from jaxrl4llm.data.generators.splits import Dice
+
+Cell = tuple[int, int]
+State = TypeVar("State", bound=Hashable)
+DIRECTIONS = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
+DIRECTION = re.compile(r"\b(?ai:up|down|left|right)\b")
+FORM = "Reply with one move in \\boxed{}: up, down, left or right."
+
+
+def cells(size: int) -> list[Cell]:
+    return [(row, column) for row in range(size) for column in range(size)]
+
+
+def beside(cell: Cell, direction: str, distance: int = 1) -> Cell:
+    down, across = DIRECTIONS[direction]
+    return cell[0] + distance * down, cell[1] + distance * across
+
+
+def take(dice: Dice, options: list[Cell]) -> Cell:
+    """Removes it from the options."""
+    return options.pop(dice.between(0, len(options) - 1))
+
+
+def drawn(lines: range, symbol: Callable[[Cell], str]) -> str:
+    """With spaces, so that each square is a token of its own."""
+    return "\n".join(" ".join(symbol((row, column)) for column in lines) for row in lines)
+
+
+def shortest_way(
+    start: State,
+    onward: Callable[[State], Iterable[tuple[str, State]]],
+    arrived: Callable[[State], bool],
+) -> tuple[str, ...] | None:
+    waiting: deque[tuple[State, tuple[str, ...]]] = deque([(start, ())])
+    seen = {start}
+    while waiting:
+        state, way = waiting.popleft()
+        if arrived(state):
+            return way
+        for direction, reached in onward(state):
+            if reached not in seen:
+                seen.add(reached)
+                waiting.append((reached, (*way, direction)))
+    return None

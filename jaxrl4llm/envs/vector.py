@@ -1,0 +1,106 @@
+"""Several environments as one, for a loop of your own. The trainer has no such barrier."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import wait
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl4llm.base.errors import require
+from jaxrl4llm.base.records import Prompt
+from jaxrl4llm.base.threads import on_new_thread
+from jaxrl4llm.data.generators.splits import Dice
+from jaxrl4llm.envs.protocol import Env, Info, Start, Step, Wrapper
+
+
+class Steps(NamedTuple):
+    observations: list[Prompt]
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    infos: list[Info]
+
+
+class Vector:
+    """Steps plain or async environments at the same time.
+
+    One whose episode ends is reset in the same step. The reward and flags are then the old
+    episode's and the observation the new one's, whose `info` has `final_obs` and `final_info`.
+    Each episode has a seed of its own, from `seed`, the environment's place and its count of them.
+    """
+
+    def __init__(self, envs: Iterable[Env], *, seed: int = 0) -> None:
+        self.envs = [Wrapper(env) for env in envs]
+        require(self.envs, "a Vector has no environments; give it one or more.")
+        require(
+            len({id(one.env) for one in self.envs}) == len(self.envs),
+            "a Vector has the same environment twice; make a new object for each place.",
+        )
+        self._count_from(seed)
+
+    def __len__(self) -> int:
+        return len(self.envs)
+
+    def reset(self, seed: int | None = None) -> tuple[list[Prompt], list[Info]]:
+        """Begins the next episodes, or with a seed that seed's first ones."""
+        if seed is not None:
+            self._count_from(seed)
+        starts = _together(self._begin, range(len(self)))
+        return [start.observation for start in starts], [start.info for start in starts]
+
+    def step(self, actions: Sequence[str] | Mapping[int, str]) -> Steps:
+        """With `{index: action}`, steps only those, and returns their results in that order."""
+        chosen = actions if isinstance(actions, Mapping) else dict(enumerate(actions))
+        is_whole = isinstance(actions, Mapping) or len(chosen) == len(self)
+        require(
+            is_whole and not isinstance(actions, str) and chosen.keys() <= set(range(len(self))),
+            f"the actions are {actions!r:.80}; give a list of {len(self)}, or a dict by index.",
+        )
+        require(all(self._episodes), "the Vector has not been reset; call reset first.")
+        steps = _together(lambda index: self._advance(index, chosen[index]), chosen)
+        return Steps(
+            [step.observation for step in steps],
+            np.array([step.reward for step in steps], float),
+            np.array([step.terminated for step in steps], bool),
+            np.array([step.truncated for step in steps], bool),
+            [step.info for step in steps],
+        )
+
+    def close(self) -> None:
+        _together(lambda index: self.envs[index].close(), range(len(self)))
+
+    def _count_from(self, seed: int) -> None:
+        # Far apart, or vectors with neighbouring seeds would share nearly all their tasks.
+        self._first_seed = Dice(seed).between(0, 2**31)
+        self._episodes = [0] * len(self)
+
+    def _begin(self, index: int) -> Start:
+        seed = self._first_seed + self._episodes[index] * len(self) + index
+        self._episodes[index] += 1
+        return self.envs[index].reset(seed)
+
+    def _advance(self, index: int, action: str) -> Step:
+        last = self.envs[index].step(action)
+        if not (last.terminated or last.truncated):
+            return last
+        observation, info = self._begin(index)
+        final = {"final_obs": last.observation, "final_info": last.info}
+        return last._replace(observation=observation, info=info | final)
+
+
+def _together(function: Callable[[int], Any], indices: Iterable[int]) -> list[Any]:
+    """Raises the first error only when every call has ended, so that none runs on unseen."""
+    calls = {index: on_new_thread(_without_exit, function, index) for index in indices}
+    wait(calls.values())
+    for index, call in calls.items():
+        if error := call.exception():
+            error.add_note(f"In environment {index} of the Vector.")
+    return [call.result() for call in calls.values()]
+
+
+def _without_exit(function: Callable[[int], Any], index: int) -> Any:
+    """`SystemExit` would end the thread silently, and leave the caller waiting."""
+    try:
+        return function(index)
+    except SystemExit as exited:
+        raise RuntimeError(f"the environment called exit({exited.code!r})") from exited

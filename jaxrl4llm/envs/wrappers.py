@@ -1,0 +1,70 @@
+"""Environments that change what another one shows."""
+
+from collections import deque
+
+from jaxrl4llm.base.errors import require
+from jaxrl4llm.base.records import Message, Prompt, as_messages
+from jaxrl4llm.base.types import check_type
+from jaxrl4llm.envs.protocol import Env, Info, Row, Start, Step, Wrapper, framed
+
+
+class History(Wrapper):
+    """Shows the first observation, which holds the instructions, and the last `turns` exchanges.
+
+    Each observation is the whole conversation, with a prefix and suffix on its newest part alone.
+    """
+
+    def __init__(self, env: Env, *, turns: int) -> None:
+        super().__init__(env)
+        check_type("History.turns", turns, int)
+        require(turns >= 1, f"History.turns is {turns}; set it to 1 or more.")
+        self._opening: list[Message] = []
+        self._exchanges: deque[list[Message]] = deque(maxlen=int(turns))
+        self._tools: Info = {}
+
+    def reset(self, seed: int | None = None, row: Row | None = None) -> Start:
+        observation, info = super().reset(seed, row)
+        self._tools = {"tools": info["tools"]} if "tools" in info else {}
+        self._begin_with(observation)
+        return Start(*self._shown(observation, info))
+
+    def step(self, action: str) -> Step:
+        result = super().step(action)
+        if result.info.get("fresh"):
+            self._begin_with(result.observation)
+        else:
+            parsed = result.info.get("parsed_action")
+            reply = {"role": "assistant", "content": action if parsed is None else str(parsed)}
+            self._exchanges.append([reply, *as_messages(result.observation)])
+        conversation, info = self._shown(result.observation, result.info)
+        return result._replace(observation=conversation, info=info)
+
+    def _begin_with(self, observation: Prompt) -> None:
+        self._opening = list(as_messages(observation))
+        self._exchanges.clear()
+
+    def _shown(self, newest: Prompt, info: Info) -> tuple[list[Message], Info]:
+        # Copies, so that a caller who edits a message does not edit the history.
+        messages = [dict(one) for part in (self._opening, *self._exchanges) for one in part]
+        # GEM's games keep their board in the suffix.
+        state = "\n".join(message["content"] for message in framed(newest, info))
+        rest = {key: value for key, value in info.items() if key not in ("prefix", "suffix")}
+        return framed(messages, info), {"state": state, **self._tools, **rest, "fresh": True}
+
+
+class EpisodeStatistics(Wrapper):
+    """Adds the episode's `turns` and `total_reward` so far to each step's `info`."""
+
+    _turns, _total = 0, 0.0
+
+    def reset(self, seed: int | None = None, row: Row | None = None) -> Start:
+        self._turns, self._total = 0, 0.0
+        return super().reset(seed, row)
+
+    def step(self, action: str) -> Step:
+        result = super().step(action)
+        self._turns += 1
+        self._total += result.reward
+        return result._replace(
+            info=result.info | {"turns": self._turns, "total_reward": self._total}
+        )
