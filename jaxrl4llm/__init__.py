@@ -1,13 +1,14 @@
 """Reinforcement learning for language models, in JAX.
 
-The names below, and the modules `losses`, `advantages`, `algorithms` and `rewards`, are the public
-interface. Each is imported on first use, so that importing the losses needs only JAX and chex.
+The names below, and the modules `losses`, `advantages`, `algorithms`, `envs` and `rewards`, are the
+public interface. Each is imported on first use, so that the losses need only JAX and chex.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxrl4llm.agents.settings import Interaction
     from jaxrl4llm.api import TrainedRun, train
     from jaxrl4llm.base.batch import Batch
     from jaxrl4llm.base.collation import BatchShape, collate
@@ -37,6 +38,7 @@ __all__ = [
     "BatchShape",
     "Completion",
     "Group",
+    "Interaction",
     "Learner",
     "Policy",
     "Request",
@@ -60,6 +62,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "agents.settings": "Interaction",
     "api": "TrainedRun train",
     "base.batch": "Batch",
     "base.collation": "BatchShape collate",
@@ -74,7 +77,7 @@ _HOMES = {
     "rollout.scheduler": "Sampler",
     "rollout.sizing": "Rollout",
 }
-_MODULES = ("advantages", "algorithms", "losses", "rewards")
+_MODULES = ("advantages", "algorithms", "envs", "losses", "rewards")
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,8 @@
 import copy
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,12 @@ import tokenizers
 
 from jaxrl4llm.base.errors import UsageError, require
 from jaxrl4llm.base.files import read_json, read_text
-from jaxrl4llm.base.records import Chat, Prompt, as_messages
+from jaxrl4llm.base.records import Chat, Message, Prompt, as_messages
 from jaxrl4llm.models.template import compile_template
 
 _log = logging.getLogger(__name__)
+# Stands where text must be split before it is encoded. Unicode never assigns it a character.
+_SEAM = "\ufdd0"
 
 
 class Tokenizer:
@@ -53,23 +56,37 @@ class Tokenizer:
             if chat.plain or not re.search(rf"\b{re.escape(name)}\b", self._source):
                 _log.warning("no chat template reads %r, so it has no effect.", name)
         changed = copy.copy(self)
-        vars(changed).pop("_turn_ending", None)
+        for name in ("turn_ending", "describes_tools"):
+            vars(changed).pop(name, None)
         changed.chat = chat
         return changed
 
     def encode_prompt(self, prompt: Prompt) -> tuple[int, ...]:
         """Tokens that ask for the next reply. Text is a user's message, if there is a template."""
-        messages = list(as_messages(prompt))
-        if self.chat.system is not None and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self.chat.system})
-        if self._is_plain:
-            return self._encode(_transcript(messages), add_special_tokens=True)
-        # The template writes its own special tokens; adding them here would double the first.
-        return self.encode_text(self._render(messages, ask=True))
+        return self.encode_rendered(self.render(self.with_system(as_messages(prompt))))
 
-    def defused(self, text: str) -> str:
-        """Text in which no special token can be read, so that it cannot end its own message."""
-        return self._control_tokens.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)
+    def with_system(self, messages: Sequence[Message]) -> Sequence[Message]:
+        if self.chat.system is None or messages[0]["role"] == "system":
+            return messages
+        return [{"role": "system", "content": self.chat.system}, *messages]
+
+    def render(self, messages: Sequence[Message], **names: Any) -> str:
+        """The text that asks for the next reply. `names` are for the chat template."""
+        return _transcript(messages) if self._is_plain else self._render(messages, True, **names)
+
+    def guarded(self, text: str, *, markup: bool = False) -> str:
+        """Text in which `encode_rendered` reads no special token, so that it cannot end its turn.
+
+        With `markup`, neither does it read other added tokens, such as `</tool_response>`.
+        """
+        whole = re.sub("[\ud800-\udfff]", "\ufffd", text)
+        return self._token_starts[markup].sub(lambda found: found[0] + _SEAM, whole)
+
+    def encode_rendered(self, text: str, *, opens: bool = True) -> tuple[int, ...]:
+        """A template writes its own special tokens; adding them here would double the first."""
+        first, *rest = text.split(_SEAM)
+        tokens = self._encode(first, add_special_tokens=opens and self._is_plain)
+        return (*tokens, *(token for piece in rest for token in self.encode_text(piece)))
 
     def encode_reply(self, text: str) -> tuple[int, ...]:
         """The tokens that the model would have to draw to give `text` and end its turn."""
@@ -77,7 +94,7 @@ class Tokenizer:
             not re.search("[\ud800-\udfff]", text),
             "the reply has half of a Unicode pair; remove it.",
         )
-        return self.encode_text(text) + self._turn_ending
+        return self.encode_text(text) + self.turn_ending
 
     def encode_text(self, text: str) -> tuple[int, ...]:
         return self._encode(text, add_special_tokens=False)
@@ -104,25 +121,40 @@ class Tokenizer:
         return self._template is None or self.chat.plain
 
     @cached_property
-    def _control_tokens(self) -> re.Pattern[str]:
-        marks = [t for t in self.vocabulary if re.fullmatch(r"<[|\uff5c/\w].*>|\[/?[A-Z_]+\]", t)]
-        return re.compile("|".join(map(re.escape, marks)) or "(?!)")
+    def describes_tools(self) -> bool:
+        """Whether the chat template shows the model what it is given as `tools`."""
+        schema = {"type": "object", "properties": {}}
+        function = {"name": "probing_tool", "description": "", "parameters": schema}
+        tools = [{"type": "function", "function": function}]
+        with suppress(UsageError):
+            return "probing_tool" in self.render(as_messages("Hi."), tools=tools)
+        return False
 
     @cached_property
-    def _turn_ending(self) -> tuple[int, ...]:
+    def _token_starts(self) -> list[re.Pattern[str]]:
+        """The first character of each special token, and of each added token that is no space."""
+        known = self._codec.get_added_tokens_decoder().values()
+        special = {self._decode([token]) for token in self.stop_ids}
+        special |= {token.content for token in known if token.special}
+        added = {token.content for token in known if token.content.strip()}
+        return [_starts_of(sorted(own - {""})) for own in (special, special | added)]
+
+    @cached_property
+    def turn_ending(self) -> tuple[int, ...]:
         """What the template puts after a reply, up to a stop token; or else just such a token."""
         mark, after = "The reply.", ""
         if not self._is_plain:
             chat = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": mark}]
-            after = self._render(chat, ask=False).partition(mark)[2]
+            after = self._render(chat, False).partition(mark)[2]
         tokens = self.encode_text(after)
         end = next((n for n, token in enumerate(tokens, 1) if token in self.stop_ids), 0)
         return tokens[:end] or self.stop_ids[:1]
 
-    def _render(self, messages: Prompt, *, ask: bool) -> str:
+    def _render(self, messages: Prompt, ask: bool, **given: Any) -> str:
         assert self._template is not None
         try:
             names = {"tools": None, **self._special, **self.chat.arguments}
+            names |= {name: value for name, value in given.items() if value is not None}
             return self._template.render(messages=messages, add_generation_prompt=ask, **names)
         except (jinja2.TemplateError, TypeError) as error:
             raise UsageError(f"the model's chat template refuses the prompt: {error}") from error
@@ -142,7 +174,13 @@ class Tokenizer:
         return tuple(sorted({token for token in found if token is not None}))
 
 
-def _transcript(messages: Sequence[Mapping[str, Any]]) -> str:
+def _starts_of(texts: Sequence[str]) -> re.Pattern[str]:
+    # The first test is cheap, and spares most characters a list of thousands.
+    firsts, whole = re.escape("".join({text[0] for text in texts})), "|".join(map(re.escape, texts))
+    return re.compile(f"(?=[{firsts}])(?={whole})." if texts else "(?!)", re.DOTALL)
+
+
+def _transcript(messages: Sequence[Message]) -> str:
     """For a model without a template. Speakers are named only where there is a dialogue."""
     if all(message["role"] != "assistant" for message in messages):
         return "\n\n".join(message["content"] for message in messages)

@@ -76,6 +76,8 @@ class Engine:
         self._start = jax.jit(self._first_tokens, out_shardings=whole)
         self._insert = jax.jit(self._fill_slots, out_shardings=state, donate_argnums=0)
         self._release = jax.jit(self._deactivate, out_shardings=state, donate_argnums=0)
+        self._set_aside = jax.jit(self._copy_slot, out_shardings=self._kept_shardings())
+        self._take_up = jax.jit(self._as_prompt_cache, out_shardings=prompt_cache)
         self._generate = jax.jit(self._decode, out_shardings=(state, whole), donate_argnums=1)
 
     @property
@@ -112,7 +114,8 @@ class Engine:
             state.heads,
         )
         insert = self._insert.lower(state, cache, heads, np.zeros(self.sizes.fanout, np.int32))
-        return max(
+        one = with_shardings(jax.eval_shape(self._copy_slot, state, 0), self._kept_shardings())
+        return self.sizes.kept_caches * bytes_per_device(one) + max(
             program_bytes(extend.compile(), self._weights) + bytes_per_device(state),
             program_bytes(insert.compile()),
             program_bytes(generate.compile(), self._weights) + bytes_per_device(cache),
@@ -168,6 +171,14 @@ class Engine:
         """Stops a slot early. One whose reply ends stops by itself."""
         return DecodeState(*self._release(decode_state, np.int32(slot)))
 
+    def set_aside(self, decode_state: DecodeState, slot: int) -> list[KV]:
+        """A copy of a slot's cache, so that the slot is free while its episode waits."""
+        return list(self._set_aside(decode_state, np.int32(slot)))
+
+    def take_up(self, kept: list[KV]) -> list[KV]:
+        """What was set aside, as the cache of an `ExistingPrefix`."""
+        return list(self._take_up(kept))
+
     def generate(
         self, params: Params, decode_state: DecodeState, *, until_free: bool = False
     ) -> tuple[DecodeState, ResultTokens]:
@@ -195,6 +206,21 @@ class Engine:
             return fitted(self.mesh, leaf.shape, SLOTS, "tensor" if leaf.ndim == 4 else None)
 
         return jax.tree.map(place, jax.eval_shape(build))
+
+    def _kept_shardings(self) -> list[KV]:
+        """Split along the tokens, since a single row would be repeated on every device."""
+        keys, values = jax.eval_shape(lambda: self._empty_cache(1, self.sizes.total_length))[0]
+        layer: Any = (
+            fitted(self.mesh, keys.shape, None, "tensor", None, SLOTS),
+            fitted(self.mesh, values.shape, None, "tensor", SLOTS),
+        )
+        return [KV(*layer)] * self.decoder.config.layers
+
+    def _copy_slot(self, state: DecodeState, slot: jax.Array) -> list[KV]:
+        return list(jax.tree.map(lambda rows: rows[slot][None], state.cache))
+
+    def _as_prompt_cache(self, kept: list[KV]) -> list[KV]:
+        return list(jax.tree.map(_resized, kept, self._empty_prompt_cache()))
 
     def _forward(
         self,
@@ -234,9 +260,7 @@ class Engine:
     ) -> DecodeState:
         def copy_prompt(old: jax.Array, new: jax.Array) -> jax.Array:
             # The rest is cleared: a weight of 0 would not hide a NaN that an earlier reply left.
-            # Padding that is negative cuts off what the last chunk had to spare.
-            padding = [(0, 0, 0)] * 2 + [(0, old.shape[i] - new.shape[i], 0) for i in (2, 3)]
-            return old.at[slots].set(jax.lax.pad(new, new.dtype.type(0), padding), mode="drop")
+            return old.at[slots].set(_resized(new, old), mode="drop")
 
         return DecodeState(
             jax.tree.map(copy_prompt, state.cache, cache),
@@ -283,6 +307,12 @@ class Engine:
         _, state, tokens, logp = jax.lax.while_loop(unfinished, advance, start)
         valid = jnp.arange(shape[1]) < (state.heads.counts - before.counts)[:, None]
         return state, ResultTokens.of(tokens, valid, state.heads.counts, logp)
+
+
+def _resized(cache: jax.Array, like: jax.Array) -> jax.Array:
+    """Cut, or padded with zeros, to hold as many tokens."""
+    padding = [(0, 0, 0)] * 2 + [(0, like.shape[i] - cache.shape[i], 0) for i in (2, 3)]
+    return jax.lax.pad(cache, cache.dtype.type(0), padding)
 
 
 def _chunk(tokens: np.ndarray, embeddings: np.ndarray | None, span: slice) -> tuple[Any, Any]:

@@ -43,9 +43,8 @@ def settings_for(requests: Sequence[Request], stop_ids: Sequence[int], rows: int
     for row, request in enumerate(requests):
         sampling = request.sampling
         stops = all_stop_ids(sampling, stop_ids)
-        table.key[row] = np.random.SeedSequence(request.seed, spawn_key=request.id).generate_state(
-            2
-        )
+        stream = request.stream or request.id
+        table.key[row] = np.random.SeedSequence(request.seed, spawn_key=stream).generate_state(2)
         table.temperature[row] = sampling.temperature
         table.top_k[row] = min(sampling.top_k, np.iinfo(np.int32).max)
         table.top_p[row] = sampling.top_p

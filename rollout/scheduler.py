@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -64,20 +64,32 @@ class _Reply:
         )
 
 
+class _Kept(NamedTuple):
+    """An episode's cache between two turns, and the tokens that are in it."""
+
+    tokens: tuple[int, ...]
+    cache: Any
+
+
 class Sampler:
     """Turns requests into completions, first come first served.
 
     Neighbouring requests with the same prompt share one prefill, and those that begin alike share
     that beginning. A slot is refilled as soon as its reply ends. The cache exists only while
-    replies are running.
+    replies are running or episodes go on. An episode's next turn skips the queue, and computes
+    only what it adds to the last.
 
     Args:
         model: What to sample from; `set_params` gives it weights.
         replies: How many requests are usually submitted together.
         prompt_length: The longest prompt, in tokens.
         max_new_tokens: The largest budget.
+        episodes: How many may be between two turns at once.
         rollout: Overrides the sizes that are chosen from these.
         engine: Builds the engine that is stepped, from the decoder and those sizes.
+
+    Attributes:
+        prefilled: How many prompt tokens it has computed.
     """
 
     def __init__(
@@ -87,11 +99,12 @@ class Sampler:
         replies: int,
         prompt_length: int,
         max_new_tokens: int,
+        episodes: int = 0,
         rollout: Rollout = Rollout(),
         engine: BuildEngine = Engine,
     ) -> None:
         def fit(prompt_length: int) -> Steppable:
-            work = {"replies": replies, "max_new_tokens": max_new_tokens}
+            work = {"replies": replies, "max_new_tokens": max_new_tokens, "episodes": episodes}
             return fit_engine(model, rollout, work | {"prompt_length": prompt_length}, engine)
 
         self.engine, self._fit = fit(prompt_length), fit
@@ -104,7 +117,9 @@ class Sampler:
         self._version = 0
         self._waiting: deque[_Reply] = deque()
         self._running: dict[int, _Reply] = {}
-        self._prefilled: tuple[Request, Prefix] | None = None
+        self._last: tuple[Request, Prefix] | None = None
+        self._kept: dict[RequestId, _Kept] = {}
+        self.prefilled = 0
 
     @property
     def busy(self) -> bool:
@@ -112,7 +127,8 @@ class Sampler:
 
     def set_params(self, params: Params, version: int = 0) -> None:
         """Copies new weights in. Running replies keep the keys and values they have cached."""
-        self._params, self._prefilled = {}, None  # Freed first, so that two copies never coexist.
+        self._params, self._last = {}, None  # Freed first, so that two copies never coexist.
+        self._kept.clear()
         self._params, self._version = self.engine.load_params(params), version
 
     @hosts.mirrored
@@ -125,19 +141,33 @@ class Sampler:
             require(not self.busy, "the sampler has unfinished requests; step or abort them first.")
             if length not in self._engines:
                 self._engines[length] = self._fit(length)
-            self.engine, self._prefilled = self._engines[length], None
+            self.engine, self._last = self._engines[length], None
+            self._state, self._kept = None, {}
 
     def next_logits(self, prompts: Iterable[tuple[int, ...]]) -> list[np.ndarray]:
         """`[V]` for the token after each prompt. Nothing is decoded."""
-        self._prefilled = None
+        self._last = None
         requests = [self._reply_to(Request((), prompt, Sampling(1))).request for prompt in prompts]
         return [np.asarray(self._start([request])[0].logits)[0] for request in requests]
 
     @hosts.mirrored
     def submit(self, request: Request) -> None:
         if not self.busy:  # So that rounding does not depend on what an earlier batch left.
-            self._prefilled = None
-        self._waiting.append(self._reply_to(request))
+            self._last = None
+        # Its cache would otherwise be pushed out by those of episodes that have yet to begin.
+        skips = request.id[:-1] in self._kept
+        (self._waiting.appendleft if skips else self._waiting.append)(self._reply_to(request))
+
+    @hosts.mirrored
+    def forget(self, episode: RequestId) -> None:
+        """Frees what was kept for the next turn of the ids that begin so."""
+        self._kept.pop(episode, None)
+        self._end({})
+
+    def so_far(self, request_id: RequestId) -> Completion | None:
+        """What a running request has drawn."""
+        running = (reply for reply in self._running.values() if reply.request.id == request_id)
+        return next((reply.completion("abort") for reply in running), None)
 
     @hosts.mirrored
     def abort(self, request_id: RequestId) -> Completion:
@@ -172,22 +202,36 @@ class Sampler:
             if reply.cut_at_stop_string(self._decode):
                 self._state = self.engine.release(self._state, slot)
         ended = {slot: end for slot, reply in self._running.items() if (end := reply.finish())}
+        for slot in ended:
+            self._keep(slot)
         return self._end(ended)
 
     def complete(self, requests: Iterable[Request]) -> list[Completion]:
         """Draws all of `requests` on an idle sampler, and returns them in the same order."""
         replies = [self._reply_to(request) for request in requests]
         require(not self.busy, "the sampler has unfinished requests; step or abort them first.")
-        self._prefilled = None
+        self._last = None
         self._waiting += replies
         while self.busy:
             self.step()
         return [reply.completion(reply.finish() or "abort") for reply in replies]
 
+    def _keep(self, slot: int) -> None:
+        reply, most = self._running[slot], self.engine.sizes.kept_caches
+        if not (most and reply.request.goes_on):
+            return
+        assert isinstance(self.engine, Engine)
+        self._kept.pop(episode := reply.request.id[:-1], None)
+        if len(self._kept) == most:
+            del self._kept[next(iter(self._kept))]
+        # The last token was drawn, but has not been through the model.
+        tokens = (*reply.request.prompt, *reply.tokens[:-1])
+        self._kept[episode] = _Kept(tokens, self.engine.set_aside(self._state, slot))
+
     def _end(self, ends: dict[int, Finish]) -> list[Completion]:
         completions = [self._running.pop(slot).completion(end) for slot, end in ends.items()]
-        if not self.busy:  # The learner gets the cache's memory.
-            self._state = self._prefilled = None
+        if not (self.busy or self._kept):  # The learner gets the cache's memory.
+            self._state = self._last = None
         return completions
 
     def _reply_to(self, request: Request) -> _Reply:
@@ -233,15 +277,15 @@ class Sampler:
     def _start(self, requests: list[Request]) -> tuple[Prefix, ResultTokens]:
         request, prompt = requests[0], requests[0].prompt
         settings = settings_for(requests, self._stop_ids, self.engine.sizes.fanout)
-        existing, rest = None, prompt
-        if self._prefilled:
-            earlier, prefix = self._prefilled
-            if _same(earlier, request):
-                return self.engine.branch(prefix, settings)
-            # The last token is always computed, since it gives the logits.
-            if common := _common_length(earlier.prompt, prompt[:-1]):
-                existing, rest = ExistingPrefix(prefix.cache, prompt[:common]), prompt[common:]
-        self._prefilled = None
+        kept = self._kept.get(request.id[:-1])
+        for sibling in requests:
+            self._kept.pop(sibling.id[:-1], None)
+        if self._last and _same(self._last[0], request):
+            return self.engine.branch(self._last[1], settings)
+        existing = self._longest_known(prompt, kept)
+        rest = prompt[len(existing.common_prefix_tokens) :] if existing else prompt
+        self.prefilled += len(rest)
+        self._last = None
         prefix, first = self.engine.prefill(
             params=self._params,
             existing_prefix=existing,
@@ -250,8 +294,18 @@ class Sampler:
             sampler=settings,
             embeddings=request.embeddings,
         )
-        self._prefilled = request, prefix
+        self._last = request, prefix
         return prefix, first
+
+    def _longest_known(self, prompt: tuple[int, ...], kept: _Kept | None) -> ExistingPrefix | None:
+        # The last token is always computed, since it gives the logits.
+        shared = _common_length(self._last[0].prompt, prompt[:-1]) if self._last else 0
+        if kept and (own := _common_length(kept.tokens, prompt[:-1])) > shared:
+            assert isinstance(self.engine, Engine)
+            return ExistingPrefix(self.engine.take_up(kept.cache), prompt[:own])
+        if self._last and shared:
+            return ExistingPrefix(self._last[1].cache, prompt[:shared])
+        return None
 
 
 def _common_length(one: tuple[int, ...], other: tuple[int, ...]) -> int:

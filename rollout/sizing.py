@@ -12,18 +12,22 @@ from jaxrl4llm.sharding.rules import SLOTS, ways
 
 @dataclass(frozen=True)
 class Rollout:
-    """How sampling is carried out. Neither setting changes what is drawn, beyond rounding.
+    """How sampling is carried out. No setting changes what is drawn, beyond rounding.
 
     Attributes:
         slots: Replies decoded at once. By default, as many as are asked for and fit.
         tokens_per_dispatch: Tokens decoded for each slot between two visits to the host.
+        kept_caches: Episodes whose cache is kept while they wait between turns. By default, up to
+            twice the slots. Beyond that, the one that has waited longest is computed again.
     """
 
     slots: int | None = None
     tokens_per_dispatch: int = 16
+    kept_caches: int | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "slots", "tokens_per_dispatch")
+        require_at_least(0, self, "kept_caches")
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class EngineSizes:
     prefill_chunk: int
     fanout: int
     tokens_per_dispatch: int
+    kept_caches: int = 0
 
 
 def size_options(
@@ -44,14 +49,17 @@ def size_options(
     replies: int,
     prompt_length: int,
     max_new_tokens: int,
+    episodes: int = 0,
 ) -> Iterator[EngineSizes]:
     """With ever fewer slots, beginning with the most whose cache alone fits in `spare` bytes."""
     cpu, shards = on_cpu(decoder.mesh), ways(decoder.mesh, SLOTS)
     total_length = round_up(prompt_length + max_new_tokens, 16 if cpu else 128)
+    spare /= 2 if episodes else 1
     # Beyond these, matrix products are no more efficient and idle slots cost more.
     most = min(int(spare / _slot_bytes(decoder, total_length)) - 1, 64 if cpu else 256)
     while True:
         slots = rollout.slots or _even_waves(replies, max(most, 1) * shards)
+        kept = 2 * slots if rollout.kept_caches is None else rollout.kept_caches
         yield EngineSizes(
             slots=round_up(slots, shards),
             prompt_length=prompt_length,
@@ -59,6 +67,7 @@ def size_options(
             prefill_chunk=min(32 if cpu else 512, round_up(prompt_length, 16)),
             fanout=min(slots, 8),
             tokens_per_dispatch=rollout.tokens_per_dispatch,
+            kept_caches=min(kept, episodes),
         )
         if rollout.slots or slots <= shards:
             return

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from jaxrl4llm.base.protocols import Params, Poll, Sampler, Scorer, TaskStream, no_poll
 from jaxrl4llm.base.records import (
@@ -84,16 +84,36 @@ class Episodes:
             pending.difference_update(ended)
             drawn |= ended
             for own, completion in ended.items():
-                replies[own].set_result(self._reply(completion))
+                text = reply_text(self.decode, completion)
+                replies[own].set_result(Reply(text, completion.tokens))
             self.scorer.wait((), 0)
         return drawn
 
-    def _reply(self, completion: Completion) -> Reply:
-        """Reasoning that the prompt opened, and that never ends, must not pass for an answer."""
-        text = self.decode(completion.tokens)
-        ending = self.decode([token for token in completion.request.prompt[-8:] if token >= 0])
-        unclosed = ending.rstrip().endswith("<think>") and "</think>" not in text
-        return Reply("<think>" * unclosed + text, completion.tokens)
+
+def reply_text(decode: Callable[[Sequence[int]], str], completion: Completion) -> str:
+    """Reasoning that the prompt opened, and that never ends, must not pass for an answer."""
+    text = decode(completion.tokens)
+    ending = decode([token for token in completion.request.prompt[-8:] if token >= 0])
+    unclosed = ending.rstrip().endswith("<think>") and "</think>" not in text
+    return "<think>" * unclosed + text
+
+
+class Draws(Protocol):
+    """A dataclass that gives each task's groups, such as `Episodes`."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    @property
+    def seed(self) -> int: ...
+
+    def run(self, tasks: Mapping[int, Task], poll: Poll = no_poll) -> list[Group]: ...
+
+
+class Refilling(NamedTuple):
+    """Which groups to train on, and how many more rounds a step may sample to find them."""
+
+    keep: Callable[[Group], bool]
+    rounds: int
 
 
 @dataclass
@@ -106,34 +126,33 @@ class OnPolicySource:
         prompts: The groups in a step.
         evaluation: How `evaluation_tasks` are sampled.
         evaluation_tasks: The held-out ones.
-        edit: Changes each of training's requests, given the steps that have been done.
-        keep: Chooses the groups to train on.
-        refills: How many more rounds a step may sample, for the domains with too few of those.
+        after: Changes how training samples, given the steps that have been done.
     """
 
-    episodes: Episodes
+    sampler: Sampler
+    episodes: Draws
     stream: TaskStream
     prompts: int
-    evaluation: Episodes
+    evaluation: Draws
     evaluation_tasks: Sequence[Task]
-    edit: Callable[[Request, int], Request]
-    keep: Callable[[Group], bool]
-    refills: int
+    refilling: Refilling
+    after: Callable[[int], Mapping[str, Any]] = lambda steps: {}
     _seats: int = 0
     _drawn: Counter[str] = field(default_factory=Counter)
     _version: int = 0
 
     def take(self, poll: Poll = no_poll) -> list[Group]:
-        episodes = replace(self.episodes, edit=lambda request: self.edit(request, self._version))
+        episodes = replace(self.episodes, **self.after(self._version))
         missing = Counter(name for name, _ in self.stream.seats(self._seats, self.prompts))
         drawn, groups = self._drawn.copy(), []
-        for _ in range(1 + self.refills):
+        for _ in range(1 + self.refilling.rounds):
             tasks = {}
             for name in islice(cycle(missing.elements()), self.prompts):
                 tasks[drawn.total()] = self.stream.draw(name, drawn[name])
                 drawn[name] += 1
             for group in episodes.run(tasks, poll):
-                kept = missing[group.task.domain] > 0 and bool(self.keep(group))
+                wanted = group.kept and missing[group.task.domain] > 0
+                kept = wanted and bool(self.refilling.keep(group))
                 groups.append(replace(group, kept=kept))
                 missing[group.task.domain] -= kept
             if not missing.total():
@@ -153,7 +172,7 @@ class OnPolicySource:
 
     def publish(self, params: Params, version: int) -> None:
         self._version = version
-        self.episodes.sampler.set_params(params, version)
+        self.sampler.set_params(params, version)
 
     def state(self) -> dict[str, Any]:
         return {"seats": self._seats, "drawn": dict(self._drawn)}

@@ -7,15 +7,20 @@ Likewise, whatever a masked token holds, NaN included, reaches no result.
 
 from jaxrl4llm.advantages.groups import dr_grpo, grpo, lite_ppo, normalize, rloo
 from jaxrl4llm.advantages.tokens import gae, reinforce_pp, top_fraction, whiten
+from jaxrl4llm.advantages.turns import chunk_returns, gigpo, rebn, turn_returns
 
 __all__ = [
+    "chunk_returns",
     "dr_grpo",
     "gae",
+    "gigpo",
     "grpo",
     "lite_ppo",
     "normalize",
+    "rebn",
     "reinforce_pp",
     "rloo",
     "top_fraction",
+    "turn_returns",
     "whiten",
 ]

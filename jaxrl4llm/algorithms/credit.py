@@ -1,10 +1,10 @@
 """Stages that write or adjust the `advantages` column, without a critic."""
 
-import jax
+import jax.numpy as jnp
 
 from jaxrl4llm import advantages, losses
 from jaxrl4llm.advantages.groups import Over
-from jaxrl4llm.algorithms.shaping import token_rewards
+from jaxrl4llm.algorithms.turns import episode_gae, spread, turns_of
 from jaxrl4llm.base.batch import Batch
 from jaxrl4llm.base.errors import require, require_positive, require_shares
 from jaxrl4llm.losses.divergence import Level
@@ -18,23 +18,26 @@ def normalized(
     eps: float = 1e-6,
     ddof: int = 1,
 ) -> Batch:
-    """`advantages.normalize`, on each of a reply's tokens. By default it is GRPO's."""
-    per_row = advantages.normalize(
-        batch.rewards, batch.group_ids, mean=mean, std=std, eps=eps, ddof=ddof, valid=batch.valid
+    """`advantages.normalize` of the episodes' rewards, on their tokens. By default it is GRPO's."""
+    turns = turns_of(batch)
+    rewards, groups = turns.total(batch.rewards), batch.group_ids
+    per_episode = advantages.normalize(
+        rewards, groups, mean=mean, std=std, eps=eps, ddof=ddof, valid=turns.last
     )
-    return _spread(batch, per_row)
+    return spread(batch, turns.spread(per_episode))
 
 
 def leave_one_out(batch: Batch) -> Batch:
-    """`advantages.rloo`, on each of a reply's tokens."""
-    return _spread(batch, advantages.rloo(batch.rewards, batch.group_ids, valid=batch.valid))
+    """`advantages.rloo` of the episodes' rewards, on their tokens."""
+    turns = turns_of(batch)
+    per_episode = advantages.rloo(turns.total(batch.rewards), batch.group_ids, valid=turns.last)
+    return spread(batch, turns.spread(per_episode))
 
 
 def rewards_to_go(batch: Batch, *, gamma: float = 1.0) -> Batch:
     """Each token's discounted return, with no baseline. With `whiten` it is REINFORCE++."""
     require_shares("rewards_to_go", gamma=gamma)
-    rewards = token_rewards(batch)
-    returns = advantages.gae(rewards, 0 * rewards, batch.mask, gamma=gamma)[1]
+    returns = episode_gae(batch, jnp.zeros(batch.mask.shape), gamma, 1.0)[1]
     return batch.with_columns(advantages=returns)
 
 
@@ -70,7 +73,3 @@ def correct_mismatch(
         mismatch_rejected=batch.mean(weights == 0),
         logp_gap_max=(abs(old_logp - behavior_logp) * batch.mask).max(),
     )
-
-
-def _spread(batch: Batch, per_row: jax.Array) -> Batch:
-    return batch.with_columns(advantages=per_row[:, None] * batch.mask)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl4llm import advantages
-from jaxrl4llm.algorithms.shaping import token_rewards
+from jaxrl4llm.algorithms.turns import episode_gae
 from jaxrl4llm.base.batch import Batch
 from jaxrl4llm.base.errors import require, require_at_least, require_shares
 
@@ -41,11 +41,12 @@ class Critics:
 def gae(batch: Batch, *, gamma: float = 1.0, lam: float = 1.0) -> Batch:
     """Writes `advantages` and `returns`, by `advantages.gae` on the critics' mean value.
 
-    A reply that runs out of budget has ended, since the limit is part of the task.
+    It runs on through an episode's turns. One that is truncated has ended, since the limit is part
+    of the task.
     """
     require_shares("gae", gamma=gamma, lam=lam)
     values = batch["values"].mean(axis=1)
-    gains, returns = advantages.gae(token_rewards(batch), values, batch.mask, gamma=gamma, lam=lam)
+    gains, returns = episode_gae(batch, values, gamma, lam)
     variance, left = (batch.mean((x - batch.mean(x)) ** 2) for x in (returns, gains))
     return batch.with_columns(advantages=gains, returns=returns).with_metrics(
         value=batch.mean(values),

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 
 from jaxrl4llm.advantages.groups import Groups
+from jaxrl4llm.algorithms.turns import turns_of
 from jaxrl4llm.base.batch import Batch
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.records import Group
@@ -14,17 +15,29 @@ def drop_truncated(batch: Batch) -> Batch:
 
 
 def keep_best(batch: Batch, *, above: float = 0.0) -> Batch:
-    """RAFT: each group's best replies get an advantage of 1, if their reward exceeds `above`."""
-    best = batch.rewards == Groups(batch.rewards, batch.group_ids, batch.valid).best()
-    kept = batch.keep(best & (batch.rewards > above))
+    """RAFT: each group's best episodes get an advantage of 1, if their reward exceeds `above`."""
+    groups = _episodes(batch)
+    kept = batch.keep((groups.rewards == groups.best()) & (groups.rewards > above))
     return kept.with_columns(advantages=kept.mask.astype(jnp.float32))
 
 
 def keep_extremes(batch: Batch, *, each_end: int = 2) -> Batch:
-    """Trains on only each group's best and worst replies (after PODS, arXiv:2504.13818)."""
+    """Trains on only each group's best and worst episodes (after PODS, arXiv:2504.13818)."""
     require(each_end > 0, f"keep_extremes.each_end is {each_end}; set it to 1 or more.")
-    groups = Groups(batch.rewards, batch.group_ids, batch.valid)
-    return batch.keep((groups.rank() < each_end) | (groups.rank() >= groups.size - each_end))
+    groups = _episodes(batch)
+    extreme = (groups.rank() < each_end) | (groups.rank() >= groups.size - each_end)
+    return batch.keep(turns_of(batch).spread(extreme) > 0)
+
+
+def keep_varied(batch: Batch, *, share: float = 1.0) -> Batch:
+    """Trains on this share of the groups, those whose rewards vary most (arXiv:2504.20073)."""
+    require(0 < share <= 1, f"keep_varied.share is {share}; set it above 0, at most 1.")
+    groups = _episodes(batch)
+    stands_for_group = groups.valid & (groups.rank() == 0)
+    ranks = jnp.argsort(jnp.lexsort((batch.group_ids, -groups.std(ddof=0), ~stands_for_group)))
+    # The nudge undoes rounding in products such as 0.7 * 10.
+    chosen = stands_for_group & (ranks < share * stands_for_group.sum() * (1 - 3e-7))
+    return batch.keep(groups.sum(chosen.astype(jnp.float32)) > 0)
 
 
 def pair_up(batch: Batch) -> Batch:
@@ -38,3 +51,9 @@ def pair_up(batch: Batch) -> Batch:
 def rewards_differ(group: Group) -> bool:
     """DAPO's dynamic sampling. It sees the rewards before any shaping."""
     return len(set(group.rewards)) > 1
+
+
+def _episodes(batch: Batch) -> Groups:
+    """Each episode counts once, with its whole reward."""
+    turns = turns_of(batch)
+    return Groups(turns.total(batch.rewards), batch.group_ids, turns.last)

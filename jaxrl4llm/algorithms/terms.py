@@ -9,8 +9,13 @@ from jaxrl4llm import losses
 from jaxrl4llm.algorithms.algorithm import Logged, Outputs
 from jaxrl4llm.algorithms.marks import scales_with_advantage
 from jaxrl4llm.base.batch import Batch
-from jaxrl4llm.base.errors import require_positive
-from jaxrl4llm.losses.policy import sequence_log_ratio, weighted_reinforce
+from jaxrl4llm.base.errors import require, require_positive
+from jaxrl4llm.losses.policy import (
+    chunk_agrees,
+    chunk_reinforce,
+    sequence_log_ratio,
+    weighted_reinforce,
+)
 
 # The learner before this step's updates, or the sampler, whose weights may be older still.
 Against = Literal["old_logp", "behavior_logp"]
@@ -77,6 +82,16 @@ def topr(
     require_positive("topr", or_zero=True, positive=positive, negative=negative)
     gains = batch["advantages"] > 0
     return jnp.where(gains, positive, negative) * _weighted(batch, outputs, against, gains, 1)
+
+
+@scales_with_advantage
+def ipa(batch: Batch, outputs: Outputs, *, mismatch: float = 2.0) -> Term:
+    """`losses.ipa`. An expert's turns had no sampler, so they are never left out."""
+    require(mismatch > 1, f"ipa.mismatch is {mismatch}; set it above 1.")
+    old_logp = batch["old_logp"]
+    agrees = batch.given | chunk_agrees(old_logp, batch.behavior_logp, batch.mask, mismatch)
+    loss = chunk_reinforce(outputs.logp, old_logp, batch["advantages"] * agrees, batch.mask)
+    return loss, {"mismatch_rejected": ~agrees}
 
 
 def cross_entropy(batch: Batch, outputs: Outputs, *, coef: float = 1.0) -> jax.Array:

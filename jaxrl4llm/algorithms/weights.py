@@ -1,7 +1,9 @@
 """How a minibatch's tokens are averaged; see `losses.aggregation_weights`."""
 
 import jax
+import jax.numpy as jnp
 
+from jaxrl4llm.algorithms.turns import turns_of
 from jaxrl4llm.base.batch import Batch
 from jaxrl4llm.losses import aggregation_weights
 
@@ -16,6 +18,13 @@ def seq_mean_token_mean(batch: Batch) -> jax.Array:
 
 def seq_mean_token_sum(batch: Batch) -> jax.Array:
     return aggregation_weights(batch.mask, agg="seq_mean_token_sum")
+
+
+def episode_mean_token_mean(batch: Batch) -> jax.Array:
+    """Each episode weighs the same, however many turns and tokens it has."""
+    turns = turns_of(batch)
+    tokens = turns.total(batch.mask.sum(axis=1))
+    return batch.mask / jnp.maximum(tokens * turns.last.sum(), 1)[:, None]
 
 
 def budget_mean(batch: Batch) -> jax.Array:

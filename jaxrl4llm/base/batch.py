@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl4llm.base.records import GIVEN
+
 # NumPy on the host, tracers inside an algorithm's stages.
 Array = Any
 
@@ -29,9 +31,11 @@ class Batch:
         versions: `[B, T]` the policy version that drew each token, or -1 if a data set gave it.
         temperatures: `[B]` what each row's logits were divided by.
         truncated: `[B]` true where the reply ran out of budget.
-        rewards: `[B]`, meaningful where `valid`.
+        rewards: `[B]` what each reply earned, meaningful where `valid`.
         group_ids: `[B]` equal for the rows of one task.
         episode_ids: `[B]` equal for the turns of one episode.
+        turn_ids: `[B]` each turn's place in its episode.
+        state_ids: `[B]` equal for the turns of one group that were taken in the same state.
         derived: Columns that stages add, read as `batch["advantages"]`. Rows come first in each.
         metrics: Scalars that credit stages add, to be logged.
     """
@@ -48,6 +52,8 @@ class Batch:
     rewards: Array
     group_ids: Array
     episode_ids: Array
+    turn_ids: Array
+    state_ids: Array
     derived: dict[str, Array] = dataclasses.field(default_factory=dict)
     metrics: dict[str, Array] = dataclasses.field(default_factory=dict)
 
@@ -60,6 +66,11 @@ class Batch:
     def valid(self) -> Array:
         """`[B]` true for the rows that count."""
         return self.mask.any(axis=1)
+
+    @property
+    def given(self) -> Array:
+        """`[B, T]` true on the tokens that no policy of ours drew."""
+        return self.mask & (self.versions == GIVEN)
 
     def with_columns(self, **columns: Array) -> "Batch":
         return dataclasses.replace(self, derived={**self.derived, **columns})

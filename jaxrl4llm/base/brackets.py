@@ -26,11 +26,21 @@ def read_settings(text: str) -> tuple[dict[str, Any], str]:
     )
 
 
-def check_settings(name: str, function: Callable[..., Any], settings: Mapping[str, Any]) -> None:
+def check_settings(
+    name: str,
+    function: Callable[..., Any],
+    settings: Mapping[str, Any],
+    *,
+    required_too: bool = False,
+) -> None:
     """Settings are the parameters that are keyword-only or have a default."""
     parameters = inspect.signature(function).parameters.values()
-    known = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY or p.default is not p.empty]
-    hints = annotations(function)
+    known = [
+        p.name
+        for p in parameters
+        if required_too or p.kind is p.KEYWORD_ONLY or p.default is not p.empty
+    ]
+    hints = annotations(function.__init__ if inspect.isclass(function) else function)
     for setting, value in settings.items():
         if setting not in known and not any(p.kind is p.VAR_KEYWORD for p in parameters):
             raise unknown(f"setting of {name}:", setting, known, "" if known else "It has none.")

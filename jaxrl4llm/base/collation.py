@@ -37,11 +37,15 @@ class _Row(NamedTuple):
     episode: int
     reply: Completion
     reward: float | None
+    turn: int = 0
+    state: int = 0
 
 
 def collate(groups: Sequence[Group], shape: BatchShape = BatchShape()) -> Batch:
-    """Lays out the groups that were kept. Episodes without a reward become filler rows."""
-    rows = _rows([group for group in groups if group.kept], shape)
+    """Lays out the groups that were kept. Each turn is a row, and filler if it has no reward."""
+    kept = [group for group in groups if group.kept]
+    shown = [Group(group.task, (group.demonstration,)) for group in kept if group.demonstration]
+    rows = _rows(kept + shown, shape)
     require(rows, "there are no episodes to collate; pass at least one group with a reply.")
     replies = [row.reply for row in rows]
     requests = [reply.request for reply in replies]
@@ -49,6 +53,7 @@ def collate(groups: Sequence[Group], shape: BatchShape = BatchShape()) -> Batch:
     prompt_width = max(shape.prompt_length or 1 << (longest - 1).bit_length(), longest)
     width = max(shape.reply_length, *(request.sampling.max_new_tokens for request in requests))
     lengths = np.array([len(row.reply.tokens) * (row.reward is not None) for row in rows])
+    states: dict[tuple[int, int], int] = {}
     return Batch(
         prompts=_pad([request.prompt for request in requests], prompt_width, np.int32),
         prompt_lengths=np.array([len(request.prompt) for request in requests], np.int32),
@@ -62,6 +67,10 @@ def collate(groups: Sequence[Group], shape: BatchShape = BatchShape()) -> Batch:
         rewards=np.array([row.reward or 0.0 for row in rows], np.float32),
         group_ids=np.array([row.group for row in rows], np.int32),
         episode_ids=np.array([row.episode for row in rows], np.int32),
+        turn_ids=np.array([row.turn for row in rows], np.int32),
+        state_ids=np.array(
+            [states.setdefault((row.group, row.state), len(states)) for row in rows], np.int32
+        ),
     )
 
 
@@ -78,13 +87,15 @@ def shape_for(groups: Sequence[Group], count: int) -> BatchShape:
 
 def _rows(groups: Sequence[Group], shape: BatchShape) -> list[_Row]:
     episodes = [(g, episode) for g, group in enumerate(groups) for episode in group.trajectories]
+    scored = [episode.reward is not None for _, episode in episodes]
     rows = [
-        _Row(g, e, turn.completion, None if episode.reward is None else turn.score.value)
+        _Row(g, e, turn.completion, turn.score.value if scored[e] else None, n, turn.state)
         for e, (g, episode) in enumerate(episodes)
-        for turn in episode.turns
+        for n, turn in enumerate(episode.turns)
     ]
     # Filler makes up the missing groups too, since their number decides the learner's shapes.
-    missing = range(len(groups), shape.groups) or [len(groups) - 1]
+    absent = set(range(shape.groups)) - {row.group for row in rows}
+    missing = sorted(absent) or [len(groups) - 1]
     return rows + [
         _Row(missing[n % len(missing)], len(episodes) + n, _FILLER, None)
         for n in range(shape.rows - len(rows))

@@ -1,7 +1,10 @@
 """The kinds of failure that are reported without a traceback."""
 
 import difflib
+import sysconfig
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class UsageError(ValueError):
@@ -12,12 +15,29 @@ class RunFailed(RuntimeError):
     """A run that started and cannot usefully go on."""
 
 
+class EnvFailed(RuntimeError):
+    """An environment in another process raised an exception, or the process died."""
+
+
 class HostFailed(RuntimeError):
     """Another host has failed or died, so nothing more can be done together, not even a save."""
 
 
 class Interrupted(BaseException):
     """Answers a signal. Like KeyboardInterrupt, no `except Exception` swallows it."""
+
+
+def describe_error(error: BaseException) -> str:
+    """With the innermost place in the user's own code, if it passed through any."""
+    if isinstance(error, UsageError | EnvFailed):
+        return str(error)
+    libraries = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    others = (f"{Path(__file__).parent.parent}/", *libraries, "<frozen")
+    own = [
+        f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(others)
+    ]
+    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{place}"
 
 
 def unknown(kind: str, name: str, choices: Iterable[str], advice: str = "") -> UsageError:

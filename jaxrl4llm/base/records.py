@@ -72,7 +72,10 @@ class Chat:
 
 @dataclass(frozen=True)
 class Task:
-    """One example: its row of data, its tokenised prompt and its place in the data set."""
+    """One example: its row of data, its tokenised prompt and its place in the data set.
+
+    The prompt is empty if an environment or an agent makes the prompts.
+    """
 
     row: Mapping[str, Any]
     prompt: tuple[int, ...]
@@ -82,7 +85,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Request:
-    """One reply to draw. Its randomness follows from `seed` and `id` alone.
+    """One reply to draw. Its randomness follows from `seed` and `id`, or `stream` if that is set.
 
     Runs use the id `(draw, sample, turn)`. The rows of the `[E, D]` array `embeddings` take the
     places, in order, at which `prompt` holds -1. If it `goes_on`, the sampler keeps its cache for
@@ -95,6 +98,7 @@ class Request:
     seed: int = 0
     embeddings: Any = field(default=None, compare=False, repr=False)
     goes_on: bool = False
+    stream: RequestId | None = None
 
     def __post_init__(self) -> None:
         require_at_least(0, self, "seed")
@@ -206,11 +210,15 @@ class Trajectory:
 
 @dataclass(frozen=True)
 class Group:
-    """The episodes drawn for one task. One that is not `kept` is reported but not trained on."""
+    """The episodes drawn for one task. One that is not `kept` is reported but not trained on.
+
+    A `demonstration` is an expert's episode. It is trained on beside them, as a group of its own.
+    """
 
     task: Task
     trajectories: tuple[Trajectory, ...]
     kept: bool = True
+    demonstration: Trajectory | None = None
 
     @classmethod
     def of(cls, completions: Sequence[Completion], rewards: Sequence[float | None]) -> "Group":
@@ -224,6 +232,10 @@ class Group:
     def rewards(self) -> list[float]:
         """The rewards of the episodes that were scored."""
         return [t.reward for t in self.trajectories if t.reward is not None]
+
+    @property
+    def interactive(self) -> bool:
+        return not self.task.prompt
 
     @property
     def sampled(self) -> bool:

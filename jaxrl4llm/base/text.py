@@ -1,9 +1,14 @@
-"""Keeps text from data, models and rewards from steering a terminal."""
+"""Cuts text short, and keeps it from steering a terminal."""
 
 import re
+from collections.abc import Iterable
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def before_any(text: str, marks: Iterable[str]) -> str:
+    return min((text.partition(mark)[0] for mark in marks), key=len, default=text)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _MARKED = re.compile(r"(?:\[TOOL_CALLS\]|<\|python_tag\|>)(.*)", re.DOTALL)
 _BARE = re.compile(r'\A\s*(\{\s*"(?:name|type)"\s*:.*"(?:parameters|arguments)"\s*:.*)', re.DOTALL)
+OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
 FORM = '{"name": <the tool\'s name>, "arguments": <an object>}'
 
 

@@ -32,6 +32,11 @@ def annotations(target: Any) -> dict[str, Any]:
         return {}
 
 
+def as_list(value: Any) -> list[Any]:
+    """Where a list is wanted, one item will do."""
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def check_type(setting: str, value: Any, annotation: Any) -> None:
     if not _matches(value, annotation):
         raise UsageError(f"{setting} is {value!r:.80}; it must be {_describe(annotation)}.")

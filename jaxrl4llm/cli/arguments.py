@@ -106,7 +106,11 @@ def _attention(parser: _Parser) -> None:
 
 
 def _eval(parser: _Parser) -> None:
-    parser.add("--data", required=True, help=FLAGS["data"].help, **how_to_read("data"))
+    parser.add_flags("data", "env", "tools", "agent", "max_turns", "max_context", "history")
+    help = "if MODEL is the URL of an OpenAI-compatible service, the model's name there"
+    parser.add("--served-model", metavar="NAME", help=help)
+    help = "the environment variable that holds that service's key (default OPENAI_API_KEY)"
+    parser.add("--key-variable", metavar="NAME", help=help)
     parser.add_flags("reward", "judge", "samples", *_READING)
     parser.add("--by", action="append", metavar="COLUMN", help="slice the results; may be repeated")
     parser.add("--examples", type=int, help="use only this many rows, from the first on")
@@ -115,11 +119,13 @@ def _eval(parser: _Parser) -> None:
 
 
 def _serve(parser: _Parser) -> None:
-    help = "speak JetStream's gRPC protocol; needs the extra of that name"
-    parser.add("--jetstream", action="store_true", required=True, help=help)
-    parser.add("--port", type=int, help="on 127.0.0.1; 0 picks a free one (default 9000)")
+    help = "speak JetStream's gRPC protocol instead; needs the extra of that name"
+    parser.add("--jetstream", action="store_true", help=help)
+    help = "127.0.0.1 by default; any other needs a key in $JAXRL4LLM_API_KEY"
+    parser.add("--host", help=help)
+    parser.add("--port", type=int, help="0 picks a free one (default 8000, or JetStream's 9000)")
     parser.add("--slots", type=int, help="replies decoded at once (default 8)")
-    help = "longer prompts are refused (default 1024, or what the model has room for)"
+    help = "longer prompts are refused (default 4096, or 1024 with JetStream, if there is room)"
     parser.add("--max-prompt-tokens", type=int, help=help)
     _drawing(parser)
 

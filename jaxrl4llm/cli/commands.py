@@ -5,21 +5,23 @@ import os
 import shlex
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jaxrl4llm
-from jaxrl4llm.base.errors import require
+from jaxrl4llm.base.errors import UsageError, require
 from jaxrl4llm.base.text import printable
 from jaxrl4llm.config.recipes import shipped, summary
 
 _LOADING = {"mesh", "dtype", "system", "chat_args", "plain"}
+_REMOTE = {"served_model", "key_variable"}
 
 
 def train(recipes: list[str], **flags: Any) -> None:
     """Train a model, or resume the run in --out."""
     run = jaxrl4llm.train(*recipes, **flags)
-    for name in ("reward", "loss"):
+    for name in ("reward", "success", "loss"):
         scored = [result for result in run.evaluations if result.get(name) is not None]
         if len(scored) > 1:
             ends = (f"{r[name]:.3f} at step {r['step']}" for r in (scored[0], scored[-1]))
@@ -64,11 +66,19 @@ def score(data: str, as_json: bool = False, **options: Any) -> None:
 
 
 def evaluate(model: str, as_json: bool = False, **options: Any) -> None:
-    """Score a model on a data set."""
+    """Score a model, or an OpenAI-compatible URL, on a data set or in an environment."""
+    from jaxrl4llm.loop.exam import evaluate_endpoint
     from jaxrl4llm.loop.progress import describe_in_full
+    from jaxrl4llm.rewards.endpoint import is_url
 
+    for name in options.keys() & ({*_LOADING, "steer", "agent"} if is_url(model) else _REMOTE):
+        flag, kind = name.replace("_", "-"), "a local model" if is_url(model) else "a URL"
+        raise UsageError(f"--{flag} is for {kind}; leave it out.")
     with redirect_stdout(sys.stderr):
-        result = _load(model, options).evaluate(**options)
+        if is_url(model):
+            result = evaluate_endpoint(model, **options)
+        else:
+            result = _load(model, options).evaluate(**options)
     print(json.dumps(result) if as_json else printable("\n".join(describe_in_full(result))))
 
 
@@ -101,15 +111,17 @@ def attention(model: str, as_json: bool = False, out: str | None = None, **optio
         heat.write_page(scores, Path(out))
 
 
-def serve(model: str, jetstream: bool, **options: Any) -> None:
-    """Answer requests on 127.0.0.1, until Ctrl-C or SIGTERM."""
-    from jaxrl4llm.loop.serving import serve_jetstream
+def serve(model: str, jetstream: bool = False, **options: Any) -> None:
+    """Answer OpenAI-style chat requests, until Ctrl-C or SIGTERM."""
+    from jaxrl4llm.loop.serving import serve_chat, serve_jetstream
 
     def announce(address: str) -> None:
-        print(f"Serving JetStream's gRPC protocol on {address}", flush=True)
+        protocol = "JetStream's gRPC protocol" if jetstream else "chat completions"
+        print(f"Serving {protocol} on {address}", flush=True)
 
     loading = {name: options.pop(name) for name in options.keys() & _LOADING}
-    serve_jetstream(lambda: jaxrl4llm.load(model, **loading), announce, **options)
+    run: Any = serve_jetstream if jetstream else partial(serve_chat, name=model)
+    run(lambda: jaxrl4llm.load(model, **loading), announce, **options)
 
 
 def export(model: str, folder: str, **options: Any) -> None:

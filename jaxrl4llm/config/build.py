@@ -12,12 +12,15 @@ from typing import Any
 import gin
 from gin import config_parser
 
+from jaxrl4llm.agents import command
 from jaxrl4llm.base.errors import UsageError, require, unknown
+from jaxrl4llm.base.types import as_list
 from jaxrl4llm.config.flags import FLAGS
 from jaxrl4llm.config.imports import import_line
 from jaxrl4llm.config.reader import Binding, Reader, own_message
 from jaxrl4llm.config.recipes import DEFAULTS, find_recipe
 from jaxrl4llm.config.registry import USERS_MODULES
+from jaxrl4llm.envs import catalogue, tools
 from jaxrl4llm.loop.settings import Recorded, Run
 from jaxrl4llm.rewards.endpoint import check_url, is_url
 from jaxrl4llm.rewards.spec import with_absolute_paths
@@ -25,17 +28,8 @@ from jaxrl4llm.rewards.spec import with_absolute_paths
 # Begins the text that is recorded in place of rows or a function that were passed from Python.
 FROM_PYTHON = "'<from Python: "
 # Python objects go round gin, which would copy them and cannot write them down.
-_MAY_BE_OBJECTS = ("data", "eval_data", "reward")
-# Each setting that may hold a path, and what may follow the path.
-_PATHS = {
-    "Critics.model": "@",
-    "Evaluation.data": None,
-    "Palette.data": None,
-    "Run.data": None,
-    "Run.judge": "@",
-    "Run.model": "@",
-    "Run.reward": None,
-}
+_MAY_BE_OBJECTS = ("data", "eval_data", "reward", "env", "tools")
+_STAND_INS = {"env": "question", "tools": ["python"]}
 
 
 def build_run(
@@ -44,13 +38,13 @@ def build_run(
     """Later recipes override earlier ones, flags override those, and `bindings` come last."""
     require(recipes, "no recipe is given; start with one, such as grpo.")
     given = {name: _plain(value) for name, value in flags.items() if value is not None}
-    if isinstance(given.get("stop"), str):
-        given["stop"] = [given["stop"]]
+    for name in given.keys() & {"stop", "tools"}:
+        given[name] = as_list(given[name])
     executor = given.pop("executor", None)
     objects = {k: v for k, v in given.items() if k in _MAY_BE_OBJECTS and not _is_text(k, v)}
     gin.clear_config()
     try:
-        reader = _read(recipes, given | dict.fromkeys(objects), bindings)
+        reader = _read(recipes, given | {name: _STAND_INS.get(name) for name in objects}, bindings)
         run = _construct()
         if is_url(run.judge):
             check_url(run.judge or "")
@@ -72,7 +66,7 @@ def _is_text(flag: str, value: Any) -> bool:
     """Whether gin can write it down. A list is a sum of rewards, but rows of data."""
     if type(value) is dict:
         return all(_is_text(flag, inner) for inner in value.values())
-    if flag == "reward" and isinstance(value, list | tuple):
+    if flag in ("reward", "tools") and isinstance(value, list | tuple):
         return all(isinstance(inner, int | float) or _is_text(flag, inner) for inner in value)
     return isinstance(value, str)
 
@@ -104,11 +98,23 @@ def _read(recipes: Sequence[str], flags: Mapping[str, Any], bindings: Sequence[s
 
 def _make_paths_absolute() -> None:
     """So that `config.gin` means the same files from any folder."""
-    for key, separator in _PATHS.items():
+    file, model = partial(_absolute, None), partial(_absolute, "@")
+    fixes = {
+        "Critics.model": model,
+        "Evaluation.data": file,
+        "Palette.data": file,
+        "Run.agent": command.with_absolute_paths,
+        "Run.data": file,
+        "Run.env": catalogue.with_absolute_paths,
+        "Run.judge": model,
+        "Run.model": model,
+        "Run.reward": with_absolute_paths,
+        "Run.tools": tools.with_absolute_paths,
+    }
+    for key, fix in fixes.items():
         name, setting = key.split(".")
         value = gin.get_bindings(f"jaxrl4llm.{name}", resolve_references=False).get(setting)
         if value is not None:
-            fix = with_absolute_paths if key == "Run.reward" else partial(_absolute, separator)
             gin.bind_parameter(f"jaxrl4llm.{key}", _each_text(fix, value))
 
 

@@ -21,6 +21,22 @@ FLAGS = {
         "math (the default), code, judge, file.py:function, a URL or a sum such as "
         "'math + 0.2*format'; repeat DOMAIN=R for domains",
     ),
+    "env": Flag(
+        "Run.env",
+        str,
+        "a name such as sokoban, gem:ID, file.py:Class or a URL; repeat DOMAIN=E to mix several",
+    ),
+    "tools": Flag(
+        "Run.tools",
+        list,
+        "python, shell, search(corpus=...), mcp(command=...) or file.py:function; may be repeated",
+    ),
+    "agent": Flag("Run.agent", str, "the command of an agent that calls $OPENAI_BASE_URL"),
+    "max_turns": Flag("Interaction.max_turns", int, "the most replies in an episode"),
+    "max_context": Flag(
+        "Interaction.max_context", int, "the most tokens that a turn sees and adds"
+    ),
+    "history": Flag("Interaction.history", int, "show only this many earlier turns"),
     "weights": Flag("Run.weights", dict, "each domain's share of a step, as in maths=3,code=1"),
     "judge": Flag("Run.judge", str, "for the judge reward: a model, or an OpenAI-compatible URL"),
     "columns": Flag("Reading.columns", dict, "the data's own names, as in prompt=Q,answer=A"),

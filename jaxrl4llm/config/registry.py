@@ -14,6 +14,7 @@ import gin
 import optax
 
 from jaxrl4llm import algorithms
+from jaxrl4llm.agents.settings import Interaction, Resampling
 from jaxrl4llm.algorithms.marks import Function
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.records import Chat, Sampling
@@ -130,6 +131,8 @@ def _add_built_ins() -> None:
         Chat,
         Reading,
         Workers,
+        Interaction,
+        Resampling,
     )
     targets: dict[str, Any] = {"chain": _chain} | {r.__name__: r for r in (*records, *parts)}
     for name, target in targets.items():

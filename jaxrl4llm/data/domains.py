@@ -15,11 +15,15 @@ Value = TypeVar("Value")
 ByDomain: TypeAlias = Mapping[str, Value] | Value
 
 _MOST_DOMAINS = 1000
+_SEEDS = "task:seeds"
 
 
 @dataclass(frozen=True)
 class Domain:
-    """A run without domains has one, named "". `set_aside` says where `held_out` came from."""
+    """A run without domains has one, named "". `set_aside` says where `held_out` came from.
+
+    With an `env` or an agent, which pay their own, `reward` may be `None`.
+    """
 
     name: str
     source: Data
@@ -28,25 +32,36 @@ class Domain:
     weight: float
     held_out: Examples | None = None
     set_aside: bool = False
+    env: Any = None
+    needs_prompt: bool = True
 
 
 def load_domains(
-    data: ByDomain[Data],
+    data: ByDomain[Data] | None,
     reading: ByDomain[Reading],
     reward: Any,
     weights: Mapping[str, float] | None = None,
-    **options: bool,
+    *,
+    env: Any = None,
+    agent: bool = False,
+    held_out: bool = False,
+    needs_prompt: bool = True,
 ) -> list[Domain]:
-    """One source is divided by its `domain` column, if rewards or weights are given by domain."""
-    named = [setting for setting in (reward, weights) if isinstance(setting, Mapping)]
-    found = _load(data, reading, bool(named), options)
-    for setting, given in (("reward", reward), ("weights", weights), ("reading", reading)):
+    """One source is divided by its `domain` column, if another setting is given by domain."""
+    settings = {"reward": reward, "weights": weights, "env": env}
+    divided = any(isinstance(setting, Mapping) for setting in settings.values())
+    needs_prompt &= env is None and not agent
+    options = {"held_out": held_out, "needs_prompt": needs_prompt}
+    found = _load(_or_seeds(data, env, agent), reading, divided, options)
+    for setting, given in (settings | {"reading": reading}).items():
         for name in given.keys() - found.keys() if isinstance(given, Mapping) else ():
             raise unknown(f"domain in Run.{setting}:", name, found, "The data has no such domain.")
     domains = []
     for name, (source, examples) in sorted(found.items()):
+        own, own_env = _for_domain(reward, name), _for_domain(env, name)
+        pays = own_env is not None or (agent and "answer" not in examples.rows[0])
         # A task brings its own reward, but a guess for someone's file could train on nothing.
-        if isinstance(reward, Mapping) and name not in reward and not is_task(source):
+        if isinstance(reward, Mapping) and name not in reward and not (pays or is_task(source)):
             raise UsageError(
                 f"{examples.places[0]} is in the domain {name!r}, which has no reward; add "
                 f"--reward {name}=math, or remove its rows."
@@ -55,10 +70,10 @@ def load_domains(
             weights is None or 0 <= weights.get(name, -1) < float("inf"),
             f"the domain {name!r} has no weight from 0 up; give it one in --weights.",
         )
-        own = _for_domain(reward, name)
         weight = len(examples) if weights is None else weights[name]
-        chosen = usual_reward(source) if own is None else own
-        domains.append(Domain(name, source, examples, chosen, weight))
+        chosen = usual_reward(source) if own is None and not pays else own
+        domain = Domain(name, source, examples, chosen, weight)
+        domains.append(replace(domain, env=own_env, needs_prompt=needs_prompt))
     require(any(domain.weight for domain in domains), "every weight is 0; raise one in --weights.")
     return domains
 
@@ -72,7 +87,8 @@ def with_held_out(
 ) -> list[Domain]:
     """From `data` if that is given, or else from a source's own split, or else from its rows."""
     names = [domain.name for domain in domains]
-    found = {} if data is None else _load(data, reading, names != [""], {"held_out": True})
+    options = {"held_out": True, "needs_prompt": domains[0].needs_prompt}
+    found = {} if data is None else _load(data, reading, names != [""], options)
     for name in found.keys() - set(names):
         raise unknown("domain in Evaluation.data:", name, names, "The training data lacks it.")
     result = []
@@ -81,12 +97,24 @@ def with_held_out(
             domain = replace(domain, held_out=found[domain.name][1].first(most))
         elif twin := held_out_twin(domain.source):
             own = _for_domain(reading, domain.name) or Reading()
-            domain = replace(domain, held_out=load_examples(twin, own).first(most))
+            domain = replace(domain, held_out=load_examples(twin, own, **options).first(most))
         elif may_set_aside and data is None:
             kept, aside = domain.data.hold_out(most)
             domain = replace(domain, data=kept, held_out=aside or None, set_aside=bool(aside))
         result.append(domain)
     return result
+
+
+def _or_seeds(data: ByDomain[Data] | None, env: Any, agent: bool) -> ByDomain[Data]:
+    """An environment without data makes its own problems, from seeds."""
+    if isinstance(env, Mapping) and (data is None or _is_by_domain(data)):
+        given: Any = data or {}
+        return dict.fromkeys(env, _SEEDS) | dict(given)
+    require(
+        data is not None or env is not None or agent,
+        "no data is set; pass --data with a file, tfds:NAME or task:NAME, or an --env.",
+    )
+    return _SEEDS if data is None else data
 
 
 def _for_domain(setting: Any, name: str) -> Any:

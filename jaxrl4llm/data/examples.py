@@ -109,7 +109,13 @@ def _measure(row: dict[str, Any]) -> tuple[int, int, int, int, int]:
     if len(spelt) > MOST_CHARACTERS and len("\0".join(set(spelt.split("\0")))) > MOST_CHARACTERS:
         raise UsageError(f"{TOO_LARGE}.")
     asked, whole = prompt.encode(), spelt.encode("utf-8", "replace")
-    return len(asked), len(whole), zlib.crc32(asked), zlib.crc32(whole, heading), hash(form)
+    return (
+        len(asked),
+        len(whole),
+        zlib.crc32(asked or whole),
+        zlib.crc32(whole, heading),
+        hash(form),
+    )
 
 
 @lru_cache(maxsize=256)

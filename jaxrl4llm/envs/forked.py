@@ -4,25 +4,15 @@ import pickle
 import random
 import signal
 import sys
-import sysconfig
-import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy.random
 
-from jaxrl4llm.base.errors import UsageError
+from jaxrl4llm.base.errors import EnvFailed, UsageError, describe_error
 from jaxrl4llm.envs.protocol import BadResult, Env, Info, Start, Step, Wrapper
-
-_OURS = str(Path(__file__).parent.parent) + "/"
-_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
-
-
-class EnvFailed(RuntimeError):
-    """An environment in another process raised an exception, or the process died."""
 
 
 class _Closing(BaseException):
@@ -112,7 +102,7 @@ class _Episode:
             if self._env:
                 self._env.close()
         except Exception as error:
-            print(f"An environment's close failed with {_describe(error)}", file=sys.stderr)
+            print(f"An environment's close failed with {describe_error(error)}", file=sys.stderr)
 
 
 def _packed(result: Any) -> Any:
@@ -136,12 +126,4 @@ def _failure(error: BaseException, *, intact: bool) -> Failure:
     if isinstance(error, UsageError):
         return Failure(str(error), pickle.dumps(UsageError(str(error))))
     pickled = _those_that_work(pickle.dumps, [error] if intact else [])
-    return Failure(_describe(error), pickled[0] if pickled else None)
-
-
-def _describe(error: BaseException) -> str:
-    """With the innermost place in the user's own code, or failing that in a library."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if _OURS not in f.filename]
-    frames = [f for f in frames if not f.filename.startswith(_LIBRARIES)] or frames
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{place}"
+    return Failure(describe_error(error), pickled[0] if pickled else None)

@@ -17,9 +17,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from jaxrl4llm.base.errors import EnvFailed
 from jaxrl4llm.envs import fork_server
 from jaxrl4llm.envs.fork_server import GRACE_SECONDS, as_socket, kill_group
-from jaxrl4llm.envs.forked import EnvFailed, unpack
+from jaxrl4llm.envs.forked import unpack
 from jaxrl4llm.envs.protocol import Env, Row, Start, Step
 from jaxrl4llm.rewards.processes import cause_of_death, end_script, socket_pair, start_script
 

@@ -32,7 +32,8 @@ def with_last_token_as_input(batch: Batch) -> Batch:
     padded: dict[str, Any] = {
         name: np.pad(getattr(batch, name), [(0, 0), (0, 1)]) for name in names
     }
-    return replace(batch, mask=grown, **padded)
+    # Each turn is read apart, so that the next one does not count among its readers.
+    return replace(batch, mask=grown, episode_ids=np.arange(len(grown), dtype=np.int32), **padded)
 
 
 def waad_and_fai(

@@ -99,12 +99,12 @@ class CriticTeam:
 def deal(batch: Batch, count: int) -> np.ndarray:
     """`[B]` the critic that each row trains.
 
-    A group's replies are dealt out in turn, since critics that meet different prompts drift apart.
+    A group's episodes are dealt out in turn, since critics that meet different tasks drift apart.
     """
     shards = np.full(len(batch.mask), -1)
     for group in np.unique(batch.group_ids):
         rows = np.flatnonzero((batch.group_ids == group) & batch.valid)
-        shards[rows] = np.arange(len(rows)) % count
+        shards[rows] = np.unique(batch.episode_ids[rows], return_inverse=True)[1] % count
     return shards
 
 

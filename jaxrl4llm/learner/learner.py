@@ -13,7 +13,6 @@ from jaxrl4llm.base.batch import Batch
 from jaxrl4llm.base.collation import BatchShape, collate
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.protocols import Params, Poll, no_poll
-from jaxrl4llm.base.records import GIVEN
 from jaxrl4llm.learner import steps
 from jaxrl4llm.learner.attention import Reading, with_last_token_as_input
 from jaxrl4llm.learner.critics import CriticTeam
@@ -181,7 +180,7 @@ class Learner:
             "the algorithm reads the sampler's log-probabilities, but some are NaN; sample with an "
             "engine that gives them, or choose another algorithm.",
         )
-        with_old = self._needs_old_logp((batch.mask & (batch.versions != GIVEN)).any())
+        with_old = self._needs_old_logp((batch.mask & ~batch.given).any())
         batch, memory, metrics = self._credit(state, batch, reference, seed, poll, with_old)
         policy, tally = Weights(state.params, state.opt_state), Tally()
         for minibatch in self._minibatches(batch, seed):

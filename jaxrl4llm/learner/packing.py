@@ -1,11 +1,11 @@
 """Packs replies into rows of one length, in which replies to the same prompt share it.
 
 A row holds a prompt without its last token, and each reply as a segment of its own that begins
-with that token. So every reply has exactly one position for each token that it must predict.
+with that token. So every reply has exactly one position for each token that it must predict. A turn
+whose prompt goes on from an earlier turn's reply goes on in that turn's segment.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -66,11 +66,19 @@ class MicroBatch(NamedTuple):
     sources: Array
 
 
+class _Strand(NamedTuple):
+    """Replies that follow one another in a segment, and how long that is."""
+
+    family: bytes
+    replies: tuple[int, ...]
+    length: int
+
+
 @dataclass
 class _Row:
     used: int = 0
     count: int = 0
-    replies: dict[bytes, list[int]] = field(default_factory=dict)
+    strands: dict[bytes, list[_Strand]] = field(default_factory=dict)
 
 
 def pack(batch: Batch, selected: np.ndarray, layout: Layout) -> list[MicroBatch]:
@@ -94,47 +102,78 @@ def _reply_lengths(mask: np.ndarray) -> np.ndarray:
     return np.asarray((mask * np.arange(1, mask.shape[1] + 1)).max(axis=1))
 
 
+def _whole(batch: Batch, reply: int) -> np.ndarray:
+    """The reply after its prompt."""
+    length = _reply_lengths(batch.mask[reply, None])[0]
+    return np.r_[batch.prompts[reply, : batch.prompt_lengths[reply]], batch.tokens[reply, :length]]
+
+
+def _strands(batch: Batch, replies: list[int], most: int) -> list[_Strand]:
+    strands: list[_Strand] = []
+    of_episode = defaultdict(list)
+    for reply in sorted(replies, key=batch.turn_ids.__getitem__):
+        start, end = batch.prompt_lengths[reply], len(_whole(batch, reply))
+        earlier = of_episode[batch.episode_ids[reply]]
+        for place in reversed(earlier):
+            family, before, _ = strands[place]
+            if len(before) < most and _goes_on(batch, before[-1], reply):
+                length = end - batch.prompt_lengths[before[0]]
+                strands[place] = _Strand(family, (*before, reply), length)
+                break
+        else:
+            family = batch.prompts[reply, :start].tobytes() + batch.embeddings[reply].tobytes()
+            earlier.append(len(strands))
+            strands.append(_Strand(family, (reply,), end - start))
+    return strands
+
+
+def _goes_on(batch: Batch, earlier: int, later: int) -> bool:
+    so_far, prompt = _whole(batch, earlier), batch.prompts[later, : batch.prompt_lengths[later]]
+    return bool(
+        np.array_equal(prompt[: len(so_far)], so_far)
+        and (prompt[len(so_far) :] >= 0).all()
+        and np.array_equal(batch.embeddings[earlier], batch.embeddings[later])
+    )
+
+
 class _Packer:
     """First fit, largest first. A family is split, repeating its prompt, only to save a row."""
 
     def __init__(self, batch: Batch, layout: Layout) -> None:
-        self.batch, self.layout, self.lengths = batch, layout, _reply_lengths(batch.mask)
-        self.families = [
-            prompt[:length].tobytes() + embeddings.tobytes()
-            for prompt, length, embeddings in zip(
-                batch.prompts, batch.prompt_lengths, batch.embeddings, strict=True
-            )
-        ]
+        self.batch, self.layout = batch, layout
 
-    def assign(self, replies: Iterable[int]) -> list[_Row]:
+    def assign(self, replies: list[int]) -> list[_Row]:
         layout, units = self.layout, defaultdict(list)
-        keys = self.batch.group_ids if layout.whole_groups else self.families
-        for reply in sorted(replies, key=lambda reply: -self.lengths[reply]):
-            units[keys[reply]].append(reply)
+        for strand in sorted(
+            _strands(self.batch, replies, layout.replies), key=lambda strand: -strand.length
+        ):
+            group = self.batch.group_ids[strand.replies[0]]
+            units[group if layout.whole_groups else strand.family].append(strand)
         cost = partial(self._cost, _Row())
         fewest = round_up(ceil_div(sum(map(cost, units.values())), layout.length), layout.rows)
         rows = [_Row() for _ in range(fewest)]
         largest_first = sorted(units.values(), key=cost, reverse=True)
         left = [unit for unit in largest_first if not self._place(rows, unit)]
-        for piece in left if layout.whole_groups else [[reply] for unit in left for reply in unit]:
+        for piece in left if layout.whole_groups else [[one] for unit in left for one in unit]:
             if not self._place(rows, piece):
                 rows.append(_Row())
                 fits = self._place(rows[-1:], piece)
                 assert fits, "a layout's rows hold the largest piece that cannot be split"
         return sorted((row for row in rows if row.count), key=lambda row: -row.used)
 
-    def _cost(self, row: _Row, replies: list[int]) -> int:
-        prompts = {self.families[reply]: self.batch.prompt_lengths[reply] - 1 for reply in replies}
-        new = sum(length for family, length in prompts.items() if family not in row.replies)
-        return int(new + self.lengths[replies].sum())
+    def _cost(self, row: _Row, strands: list[_Strand]) -> int:
+        prompts = {one.family: self.batch.prompt_lengths[one.replies[0]] - 1 for one in strands}
+        new = sum(length for family, length in prompts.items() if family not in row.strands)
+        return int(new + sum(strand.length for strand in strands))
 
-    def _place(self, rows: list[_Row], replies: list[int]) -> bool:
-        for row in sorted(rows, key=lambda row: self.families[replies[0]] not in row.replies):
-            used, count = row.used + self._cost(row, replies), row.count + len(replies)
+    def _place(self, rows: list[_Row], strands: list[_Strand]) -> bool:
+        replies = sum(len(strand.replies) for strand in strands)
+        for row in sorted(rows, key=lambda row: strands[0].family not in row.strands):
+            used, count = row.used + self._cost(row, strands), row.count + replies
             if used <= self.layout.length and count <= self.layout.replies:
                 row.used, row.count = used, count
-                for reply in replies:
-                    row.replies.setdefault(self.families[reply], []).append(reply)
+                for strand in strands:
+                    row.strands.setdefault(strand.family, []).append(strand)
                 return True
         return False
 
@@ -175,15 +214,18 @@ def _write_row(out: Packed, batch: Batch, row: _Row) -> dict[int, int]:
         out.positions[span] = first_position + np.arange(len(tokens))
         return span
 
-    for family in row.replies.values():
-        prompt = batch.prompts[family[0], : batch.prompt_lengths[family[0]]]
+    for family in row.strands.values():
+        first = family[0].replies[0]
+        prompt = batch.prompts[first, : batch.prompt_lengths[first]]
         earlier = len(starts) * batch.embeddings.shape[1]
         prompt = np.where(prompt < 0, -earlier - np.cumsum(prompt < 0), prompt)
         shared = append(prompt[:-1], 0, _NO_PARENT)
         parent = shared.start if len(prompt) > 1 else _NO_PARENT
-        for reply, length in zip(family, _reply_lengths(batch.mask[family]), strict=True):
-            targets = batch.tokens[reply, :length]
+        for strand in family:
+            targets = _whole(batch, strand.replies[-1])[len(prompt) :]
             span = append(np.concatenate([prompt[-1:], targets[:-1]]), len(prompt) - 1, parent)
-            out.targets[span], out.temperatures[span] = targets, batch.temperatures[reply]
-            starts[reply] = span.start
+            out.targets[span] = targets
+            for reply in strand.replies:
+                starts[reply] = span.start + batch.prompt_lengths[reply] - len(prompt)
+                out.temperatures[starts[reply] : span.stop] = batch.temperatures[reply]
     return starts

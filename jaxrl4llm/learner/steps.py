@@ -10,7 +10,6 @@ import optax
 from jaxrl4llm.algorithms import Algorithm, Critics
 from jaxrl4llm.base.batch import Batch
 from jaxrl4llm.base.protocols import Params
-from jaxrl4llm.base.records import GIVEN
 from jaxrl4llm.learner.packing import Layout, MicroBatch
 from jaxrl4llm.learner.scoring import score, values
 from jaxrl4llm.losses.critic import value_error
@@ -42,7 +41,7 @@ def policy_loss(
         for name, column in (logged | {"entropy": outputs.entropy}).items()
     }
     gap = jnp.abs(batch["old_logp"] - batch.behavior_logp)
-    sums["logp_gap"] = _sum(gap, batch.mask & (batch.versions != GIVEN))
+    sums["logp_gap"] = _sum(gap, batch.mask & ~batch.given)
     return _weighted(per_token, batch), sums
 
 

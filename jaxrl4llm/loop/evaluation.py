@@ -12,7 +12,7 @@ from jaxrl4llm.base.columns import ABSENT, find_column, is_gap
 from jaxrl4llm.base.errors import unknown
 from jaxrl4llm.base.records import Group, Score, Trajectory
 from jaxrl4llm.data.examples import Examples
-from jaxrl4llm.loop.statistics import part_means, unscored
+from jaxrl4llm.loop.statistics import episode_metrics, part_means, unscored
 
 _RESAMPLES = 2000
 _Z95 = statistics.NormalDist().inv_cdf(0.975)
@@ -59,6 +59,7 @@ def _results(groups: Sequence[Group]) -> dict[str, Any]:
         "reward_errors": unscored(groups),
         **part_means(groups),
         **_lengths(groups),
+        **episode_metrics(groups),
     }
     if most > 1 and any(_last(episode).answer is not None for own in scored for episode in own):
         votes = list(map(_majority, scored))
@@ -71,14 +72,9 @@ def _last(episode: Trajectory) -> Score:
     return episode.turns[-1].score
 
 
-def _passed(episode: Trajectory) -> bool:
-    passed = _last(episode).passed
-    return (episode.reward or 0) >= 1 if passed is None else passed
-
-
 def _pass_at(k: int, episodes: Sequence[Trajectory]) -> float:
     """The unbiased estimate (arXiv:2107.03374, eq. 1)."""
-    failed = sum(not _passed(episode) for episode in episodes)
+    failed = sum(not episode.passed for episode in episodes)
     return 1 - math.comb(failed, k) / math.comb(len(episodes), k)
 
 
@@ -87,7 +83,7 @@ def _majority(episodes: Sequence[Trajectory]) -> float:
     votes = defaultdict(list)
     for episode in episodes:
         if (answer := _last(episode).answer) is not None:
-            votes[answer].append(_passed(episode))
+            votes[answer].append(episode.passed)
     most = max(map(len, votes.values()), default=0)
     winners = [passed for own in votes.values() if len(own) == most for passed in own]
     return statistics.fmean(winners or [0])

@@ -51,6 +51,11 @@ def _prepare(
     read: Read, noun: str, run: Run, domains: Sequence[Domain]
 ) -> Callable[[Model], Supply]:
     require(
+        not run.interactive,
+        f"this run reads {noun} from its data, and plays no episodes; leave out --env, --tools and "
+        "--agent, or choose another recipe.",
+    )
+    require(
         not run.prompters,
         f"Run.prompters change how replies are sampled, but this run reads {noun} from its data; "
         "leave out one of the two recipes.",

@@ -40,8 +40,9 @@ class Health:
         mostly_failed = 2 * sum(len(group.rewards) for group in groups) <= episodes
         self._bad_rewards[domain] = self._bad_rewards[domain] + 1 if mostly_failed else 0
         if self._bad_rewards[domain] >= self._patience:
+            culprit, victims = _words(groups)
             raise RunFailed(
-                f"the reward{domain and f' of {domain}'} failed on half or more of the samples for "
+                f"the {culprit}{domain and f' of {domain}'} failed on half or more of the {victims} for "
                 f"{self._patience} steps in a row ({commonest_error(groups)}). Repair "
                 f"it{self._or_wait}."
             )
@@ -52,6 +53,18 @@ def reward_warning(groups: Sequence[Group]) -> str | None:
     if not (failed := sum(episode.reward is None for episode in episodes)):
         return None
     return (
-        f"warning: {failed} of {len(episodes)} samples got no reward and were left out: "
+        f"warning: {failed} of {len(episodes)} {_words(groups)[1]} got no reward and were left out: "
         f"{commonest_error(groups)!s:.300}"
     )
+
+
+def total_failure(groups: Sequence[Group]) -> str | None:
+    if any(group.rewards for group in groups):
+        return None
+    culprit, victims = _words(groups)
+    return f"the {culprit} failed on every {victims[:-1]} ({commonest_error(groups)}). Repair it."
+
+
+def _words(groups: Sequence[Group]) -> tuple[str, str]:
+    broken = any(episode.end == "error" for group in groups for episode in group.trajectories)
+    return ("environment or agent", "episodes") if broken else ("reward", "samples")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxrl4llm.base.records import Group
+from jaxrl4llm.base.records import Group, Trajectory, Turn
 from jaxrl4llm.checkpoint.folder import RunFolder
 from jaxrl4llm.loop.health import reward_warning
 from jaxrl4llm.loop.progress import Display, describe_evaluation, describe_slices, describe_warm_up
@@ -47,6 +47,10 @@ class Journal:
                 f"fewer than {self._run.prompts}. Raise Sampled.refills or --samples, or use tasks "
                 f"that the model sometimes solves and sometimes fails.{counts and f' {counts}.'}"
             )
+        if (cut := metrics.get("limits", {}).get("context", 0)) > metrics.get("episodes", {}).get(
+            "terminated", 0
+        ):
+            self._display.say(f"warning: {cut} episodes ran out of context; raise --max-context.")
         if metrics["skipped_updates"] or metrics.get("critic_skipped_updates"):
             self._display.say("warning: a gradient was not finite, so its update was skipped.")
 
@@ -85,20 +89,42 @@ def _episodes(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
     for number, group in enumerate(groups):
         if number >= _GROUPS_KEPT and len(group.rewards) == len(group.trajectories):
             continue
-        for turn in group.turns:
-            yield {
-                "step": step,
-                "id": turn.completion.request.id,
-                "example": group.task.index,
-                **({"domain": group.task.domain} if group.task.domain else {}),
-                "prompt": group.task.row["prompt"],
-                "answer": group.task.row.get("answer"),
-                "completion": turn.text,
-                "reward": turn.score.value,
-                "rewards": turn.score.parts,
-                "extracted": turn.score.answer,
-                "error": turn.score.error,
-                "kept": group.kept,
-                "finish": turn.completion.finish,
-                "tokens": turn.completion.tokens,
-            }
+        task, describe = group.task, _episode if group.interactive else _reply
+        known = {
+            "step": step,
+            "example": task.index,
+            **({"domain": task.domain} if task.domain else {}),
+            "prompt": task.row.get("prompt"),
+            "answer": task.row.get("answer"),
+            "kept": group.kept,
+        }
+        yield from (known | describe(episode) for episode in group.trajectories)
+
+
+def _reply(episode: Trajectory) -> dict[str, Any]:
+    return _turn(episode.turns[0])
+
+
+def _episode(episode: Trajectory) -> dict[str, Any]:
+    return {
+        "reward": episode.reward,
+        "success": episode.passed,
+        "end": episode.end,
+        "limit": episode.reason if episode.end == "truncated" else None,
+        "error": episode.error,
+        "replayed": episode.replayed,
+        "turns": [{"observation": turn.observation, **_turn(turn)} for turn in episode.turns],
+    }
+
+
+def _turn(turn: Turn) -> dict[str, Any]:
+    return {
+        "id": turn.completion.request.id,
+        "completion": turn.text,
+        "reward": turn.score.value,
+        "rewards": turn.score.parts,
+        "extracted": turn.score.answer,
+        "error": turn.score.error,
+        "finish": turn.completion.finish,
+        "tokens": turn.completion.tokens,
+    }

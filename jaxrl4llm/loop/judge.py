@@ -63,7 +63,10 @@ class ModelJudge:
         # A space joins the word after it, but stands apart from a digit.
         cue = tokenizer.encode_text("\nVerdict:" + " " * options[0].isdigit()) if thinking else ()
         room = self._model.decoder.config.context_length - thinking - len(cue)
-        asked = [tokenizer.encode_prompt(tokenizer.defused(question)) for question in questions]
+        asked = [
+            tokenizer.encode_prompt(tokenizer.guarded(question, markup=True))
+            for question in questions
+        ]
         if not (prompts := list(dict.fromkeys(one for one in asked if len(one) < room))):
             return [None] * len(asked)
         sampler = self.load()

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from jaxrl4llm.base.errors import require
+from jaxrl4llm.base.errors import UsageError
 from jaxrl4llm.base.records import Group, Turn
 from jaxrl4llm.data.domains import Domain
+from jaxrl4llm.loop.health import total_failure
 from jaxrl4llm.loop.memory import describe_memory
 from jaxrl4llm.loop.plan import Plan
-from jaxrl4llm.loop.statistics import commonest_error
 
 _SHOWN = 600
 
@@ -34,12 +34,14 @@ def describe_sizes(plan: Plan) -> Iterator[str]:
     model, lengths = plan.origin.model, plan.supply.lengths
     yield f"{plan.run.model} would {'resume' if plan.start else 'train'} in {plan.folder.path}"
     yield from describe_plan(plan)
+    shape, context = plan.supply.shape, model.decoder.config.context_length
     everything = len(lengths) == sum(len(domain.data) for domain in plan.domains)
-    yield (
-        f"Prompts have {f'{min(lengths):,} to' if everything else 'up to about'} {max(lengths):,} "
-        f"tokens and replies up to {plan.supply.shape.reply_length:,}; the model holds "
-        f"{model.decoder.config.context_length:,}."
-    )
+    if lengths:
+        least = f"{min(lengths):,} to" if everything else "up to about"
+        sizes = f"Prompts have {least} {max(lengths):,} tokens"
+    else:
+        sizes = f"Episodes may have {shape.prompt_length + shape.reply_length:,} tokens"
+    yield f"{sizes} and replies up to {shape.reply_length:,}; the model holds {context:,}."
     critic, supply = plan.critic.model if plan.critic else None, plan.supply
     yield from describe_memory(plan.run, model, critic, supply.shape, supply.work)
 
@@ -49,12 +51,10 @@ def rehearse(plan: Plan) -> Iterator[str]:
     yield from describe_sizes(plan)
     groups = plan.supply.preview(plan.origin.model, plan.origin.read_params())
     for group in groups:
-        yield from _describe_group(plan, group)
+        yield from (_describe_episode if group.interactive else _describe_group)(plan, group)
     for group in groups:
-        require(
-            group.rewards,
-            f"the reward failed on every sample ({commonest_error([group])}). Repair it.",
-        )
+        if failure := total_failure([group]):
+            raise UsageError(failure)
     yield "\nAll checks passed."
 
 
@@ -72,6 +72,20 @@ def _describe_group(plan: Plan, group: Group) -> Iterator[str]:
     for turn in group.turns:
         yield f"A reply, {_verdict(turn) if group.sampled else 'from the data'}:"
         yield f"  {_shortened(turn.text)}"
+
+
+def _describe_episode(plan: Plan, group: Group) -> Iterator[str]:
+    (episode,), domain = group.trajectories, group.task.domain
+    yield f"\nAn episode{domain and f' of {domain}'}, as the model sees it:"
+    seen: tuple[int, ...] = ()
+    for turn in episode.turns:
+        prompt = turn.completion.request.prompt
+        extends = prompt[: len(seen)] == seen
+        new = plan.origin.model.tokenizer.decode_reply(prompt[len(seen) * extends :])
+        yield f"  {'' if extends else 'Starting again: '}{_shortened(new)}"
+        yield f"  A reply, {_verdict(turn)}: {_shortened(turn.text)}"
+        seen = prompt + turn.completion.tokens
+    yield f"Its end: {episode.end}" + f" ({episode.reason})" * bool(episode.reason)
 
 
 def _verdict(turn: Turn) -> str:

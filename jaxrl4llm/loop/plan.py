@@ -19,6 +19,7 @@ from jaxrl4llm.loop.manifest import continued, describe_devices, new_manifest
 from jaxrl4llm.loop.origin import Origin, find_origin, run_origin
 from jaxrl4llm.loop.settings import Recorded, Run, Supply
 from jaxrl4llm.models.model import Model
+from jaxrl4llm.rollout.sampling import all_stop_ids
 from jaxrl4llm.sharding import hosts
 from jaxrl4llm.sharding.placement import place
 
@@ -55,10 +56,7 @@ def make_plan(
     Closing `cleanup` ends the workers that the plan holds. `devices` stands in for JAX's own.
     """
     require(run.model, "no model is set; pass --model with a Hugging Face id or a folder.")
-    require(
-        run.data is not None, "no data is set; pass --data with a file, tfds:NAME or task:NAME."
-    )
-    assert run.model is not None and run.data is not None
+    assert run.model is not None
     placement = place(run.mesh, devices)
     folder = RunFolder(run.out or _unused_folder(recorded.name))
     folder.check_usable()
@@ -78,6 +76,7 @@ def make_plan(
     manifest = new_manifest(run, recorded, origin, domains)
     if earlier:
         manifest = continued(earlier, manifest, folder)
+    all_stop_ids(run.sampling, origin.model.tokenizer.stop_ids)
     supply = make_supply(origin.model)
     for prompter in run.prompters:
         prompter.check(origin.model)
@@ -140,8 +139,8 @@ def _find_critic(
 
 
 def _load_domains(run: Run, may_set_aside: bool) -> list[Domain]:
-    assert run.data is not None
-    domains = load_domains(run.data, run.reading, run.reward, run.weights)
+    playing: dict[str, Any] = {"env": run.env, "agent": run.agent is not None}
+    domains = load_domains(run.data, run.reading, run.reward, run.weights, **playing)
     evaluation = run.evaluation
     if evaluation.every or may_set_aside:
         domains = with_held_out(

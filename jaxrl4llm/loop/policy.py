@@ -2,39 +2,33 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxrl4llm.base.errors import RunFailed, require
+from jaxrl4llm.agents.voices import Speaker
+from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.places import as_path
 from jaxrl4llm.base.protocols import Params
-from jaxrl4llm.base.records import Chat, Completion, Prompt, Request, Sampling, without_rows
+from jaxrl4llm.base.records import Chat, Completion, Prompt, Request, Sampling
 from jaxrl4llm.base.sizes import round_up
-from jaxrl4llm.data.domains import ByDomain, load_domains
+from jaxrl4llm.data.domains import ByDomain, Domain
 from jaxrl4llm.data.examples import load_examples
 from jaxrl4llm.data.reading import PROMPT_COLUMNS, Reading
 from jaxrl4llm.data.rows import check_prompt, understand
 from jaxrl4llm.data.sources import Data
 from jaxrl4llm.data.tasks import tokenize
 from jaxrl4llm.data.template import placeholders
+from jaxrl4llm.loop.casting import Company
 from jaxrl4llm.loop.compilation import enable_compilation_cache
-from jaxrl4llm.loop.evaluation import check_slices, evaluation_metrics
-from jaxrl4llm.loop.health import reward_warning
+from jaxrl4llm.loop.exam import Exam, Sitting
 from jaxrl4llm.loop.origin import Origin, find_origin
-from jaxrl4llm.loop.progress import Display
 from jaxrl4llm.loop.scoring import RunScorer
-from jaxrl4llm.loop.statistics import commonest_error
 from jaxrl4llm.models.export import export, export_adapter
 from jaxrl4llm.models.model import Model
 from jaxrl4llm.plugins.palette import Palette, steering
-from jaxrl4llm.rewards.spec import Reward
-from jaxrl4llm.rewards.workers import Workers
 from jaxrl4llm.rollout.scheduler import Sampler
 from jaxrl4llm.rollout.source import Episodes
-from jaxrl4llm.sharding import hosts
 from jaxrl4llm.sharding.placement import place
 from jaxrl4llm.sharding.room import bytes_per_device
 
@@ -52,7 +46,7 @@ class Policy:
         self.model, self.params, self._origin = model, params, origin
         self._run = run = origin.run if origin else None
         self._prompting = run.read_manifest()["prompting"] if run else {}
-        self._samplers: dict[tuple[int, int, int], Sampler] = {}
+        self._samplers: dict[tuple[int, ...], Sampler] = {}
 
     def generate(
         self, prompt: Prompt, *, seed: int = 0, steer: Data | None = None, **sampling: Any
@@ -75,53 +69,34 @@ class Policy:
         return sampler.complete([edit(Request((0, 0, 0), tokens, settings, seed))])[0]
 
     def evaluate(
-        self,
-        data: ByDomain[Data],
-        *,
-        reward: ByDomain[Reward] | None = None,
-        samples: int = 1,
-        examples: int | None = None,
-        by: str | Sequence[str] = (),
-        seed: int = 0,
-        steer: Data | None = None,
-        judge: str | None = None,
-        workers: Workers = Workers(),
-        columns: Mapping[str, str] | None = None,
-        template: str | None = None,
-        encoding: str | None = None,
-        **sampling: Any,
+        self, data: ByDomain[Data] | None = None, *, steer: Data | None = None, **options: Any
     ) -> dict[str, Any]:
         """Scores the first `examples` rows of each domain, from the held-out split if there is one.
 
-        `by` names columns to slice the results by. The other keywords are the command's flags.
+        The keywords are the command's flags, and `workers` and `interaction`. `by` names columns to
+        slice the results by.
         """
-        require(samples > 0, f"samples is {samples}; set it to 1 or more.")
-        require(examples is None or examples > 0, f"examples is {examples}; set it to 1 or more.")
+        options = {"template": self._prompting.get("template"), **options}
+        exam, sampling = Exam.of(data, options)
         settings, (edit, added) = self._sampling(sampling), self._steering(steer)
-        reading = Reading(columns or {}, template or self._prompting.get("template"), encoding)
-        whole = load_domains(data, reading, reward, held_out=True)
-        domains = [replace(domain, data=domain.data.first(examples)) for domain in whole]
-        check_slices(by := [by] if isinstance(by, str) else by, [one.data for one in domains])
-        decoder, decode = self.model.decoder, self.model.tokenizer.decode_reply
-        scorer = RunScorer(domains, workers, judge, self.model.placement, decoder.dtype.name)
-        with closing(scorer), Display(quiet=not hosts.is_leader()).live() as display:
-            hosts.led(partial(scorer.check, domains))
-            for notice in scorer.notices:
-                display.say(notice)
-            encode = partial(
-                self.model.encode, max_new_tokens=settings.max_new_tokens, prefix=added
-            )
+        require(steer is None or not exam.interactive, "--steer is for single turns; leave it out.")
+        model, budget = self.model, settings.max_new_tokens
+
+        def single_turns(domains: Sequence[Domain], scorer: RunScorer) -> Sitting:
+            encode = partial(model.encode, max_new_tokens=budget, prefix=added)
             tasks = [task for one in domains for task in tokenize(one.data, encode, one.name)]
             longest = max(len(task.prompt) for task in tasks) + added
-            sampler = self._sampler(len(tasks) * samples, longest, settings.max_new_tokens)
-            episodes = Episodes(sampler, scorer, decode, settings, samples, seed, edit)
-            poll = partial(display.working, "evaluating")
-            groups = hosts.led(partial(episodes.run, dict(enumerate(tasks)), poll), without_rows)
-        if not any(group.rewards for group in groups):
-            raise RunFailed(f"the reward failed on every sample ({commonest_error(groups)}).")
-        if warning := reward_warning(groups):
-            display.say(warning)
-        return hosts.led(partial(evaluation_metrics, groups, by))
+            sampler = self._sampler(len(tasks) * exam.samples, longest, budget)
+            decode = model.tokenizer.decode_reply
+            return Episodes(sampler, scorer, decode, settings, exam.samples, exam.seed, edit), tasks
+
+        def speaker(company: Company, episodes: int) -> Speaker:
+            longest = exam.interaction.longest_prompt(model.decoder.config.context_length, budget)
+            sampler = self._sampler(episodes, longest, budget, episodes)
+            return company.speaker(sampler, model.tokenizer, longest)
+
+        where = model.placement, model.decoder.dtype.name
+        return exam.sit(settings, speaker, None if exam.interactive else single_turns, *where)
 
     def export(
         self, folder: str | os.PathLike[str], *, dtype: str | None = None, adapter: bool = False
@@ -164,13 +139,17 @@ class Policy:
         rows = None if isinstance(steer, str) and steer == "prior" else load_examples(steer)
         return steering(self._run.read_fitted(Palette.name), self.model.tokenizer, rows)
 
-    def _sampler(self, replies: int, prompt_length: int, budget: int) -> Sampler:
+    def _sampler(self, replies: int, prompt_length: int, budget: int, episodes: int = 0) -> Sampler:
         """The last sampler is kept, and sizes are rounded, so that a second call is quick."""
-        key = (replies, round_up(prompt_length, 64), budget)
+        key = (replies, round_up(prompt_length, 64), budget, episodes)
         if key not in self._samplers or self._samplers[key].busy:
             self._samplers.clear()
             self._samplers[key] = Sampler(
-                self.model, replies=replies, prompt_length=key[1], max_new_tokens=budget
+                self.model,
+                replies=replies,
+                prompt_length=key[1],
+                max_new_tokens=budget,
+                episodes=episodes,
             )
         self._samplers[key].set_params(self.params)
         return self._samplers[key]

@@ -59,6 +59,8 @@ class Display:
         each = {name: own["reward"] for name, own in metrics.get("domains", {}).items()}
         shown = [f"{k} {_number(v)}" for k, v in (each or metrics.get("rewards", {})).items()]
         head += f" ({', '.join(shown)})" * bool(shown)
+        if metrics.get("turns"):
+            head += f"  success {_number(metrics['success'])}  turns {metrics['turns']:.1f}"
         self.say(
             f"step {metrics['step']:>{len(str(steps))}}/{steps}  {head}  "
             f"entropy {_number(metrics['entropy'])}{length}  {tail}"
@@ -75,6 +77,8 @@ def describe_evaluation(result: Mapping[str, Any]) -> str:
         shown = [f"{k} {_number(result[k])}" for k in ("loss", "pair_accuracy") if k in result]
         return f"{', '.join(shown)} on {result['examples']} examples"
     reward = _with_interval(result["reward"], result["interval"])
+    if result.get("success") is not None:
+        reward += f" and success {_number(result['success'])}"
     return f"reward {reward} on {result['examples']} examples"
 
 
@@ -100,6 +104,9 @@ def describe_in_full(result: Mapping[str, Any]) -> list[str]:
         )
         + f"{result['truncated']:.1%} ran out of budget"
     )
+    if "episodes" in result:
+        ends = ", ".join(f"{count} {end}" for end, count in result["episodes"].items())
+        lines.append(f"episodes: {result['turns']:.1f} turns on average; {ends}")
     return lines + describe_slices(result)
 
 

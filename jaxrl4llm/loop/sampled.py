@@ -12,13 +12,13 @@ from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.base.records import Group, without_rows
 from jaxrl4llm.data.domains import Domain
 from jaxrl4llm.data.tasks import tokenize
+from jaxrl4llm.loop.interactive import prepare_episodes
 from jaxrl4llm.loop.scoring import RunScorer
 from jaxrl4llm.loop.settings import Edit, Run, Supply
 from jaxrl4llm.loop.tokenizing import tokenize_domains
 from jaxrl4llm.models.model import Model
-from jaxrl4llm.rollout.sampling import all_stop_ids
 from jaxrl4llm.rollout.scheduler import Sampler
-from jaxrl4llm.rollout.source import Episodes, OnPolicySource
+from jaxrl4llm.rollout.source import Episodes, OnPolicySource, Refilling
 from jaxrl4llm.sharding.hosts import led
 from jaxrl4llm.sharding.placement import Placement
 
@@ -27,7 +27,7 @@ _PREVIEW_SAMPLES = 2
 
 @dataclass(frozen=True)
 class Sampled:
-    """`Run.samples` replies to each prompt, scored by `Run.reward`.
+    """`Run.samples` replies to each prompt, scored by `Run.reward`, or as many episodes.
 
     Attributes:
         keep: Chooses the groups to train on. By default, all.
@@ -49,12 +49,17 @@ class Sampled:
     ) -> Callable[[Model], Supply]:
         scorer = RunScorer(domains, run.workers, run.judge, placement, run.dtype)
         led(partial(cleanup.enter_context(closing(scorer)).check, domains))
+        if run.interactive:
+            return prepare_episodes(run, domains, scorer, self._refilling, cleanup)
         return partial(self._supply, run, scorer, domains)
+
+    @property
+    def _refilling(self) -> Refilling:
+        return Refilling(self.keep or (lambda group: True), self.refills)
 
     def _supply(
         self, run: Run, scorer: RunScorer, domains: Sequence[Domain], model: Model
     ) -> Supply:
-        all_stop_ids(run.sampling, model.tokenizer.stop_ids)
         budget, rows = run.sampling.max_new_tokens, run.prompts * run.samples
         added = sum(prompter.length for prompter in run.prompters)
         encode = partial(model.encode, max_new_tokens=budget, prefix=added)
@@ -80,14 +85,14 @@ class Sampled:
             training = episodes(model, rows, run.samples)
             sampling = run.evaluation.sampling(run.sampling)
             return OnPolicySource(
+                training.sampler,
                 training,
                 stream,
                 run.prompts,
                 replace(training, sampling=sampling, samples=run.evaluation.samples),
                 others,
-                edit,
-                self.keep or (lambda group: True),
-                self.refills,
+                self._refilling,
+                lambda steps: {"edit": lambda request: edit(request, steps)},
             )
 
         def preview(model: Model, params: Params) -> list[Group]:

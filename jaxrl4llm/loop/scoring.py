@@ -38,7 +38,7 @@ class RunScorer(Scorer):
                 self._judges[name, thinking] = ModelJudge(name, thinking, mesh, dtype)
             return self._judges[name, thinking]
 
-        rewards = {domain.name: domain.reward for domain in domains}
+        rewards = {domain.name: domain.reward for domain in domains if domain.reward is not None}
         super().__init__(rewards, workers, Judges(judge, open_judge))
         require(
             judge is None or any(p.name == "judge" for own in self.parts.values() for p in own),
@@ -55,7 +55,7 @@ class RunScorer(Scorer):
 
     def check(self, domains: Sequence[Domain]) -> None:
         """Refuses rows that lack a column, and reports those whose answers cannot be used."""
-        for domain in domains:
+        for domain in (domain for domain in domains if domain.name in self.parts):
             for examples in filter(None, (domain.data, domain.held_out)):
                 rows, places = examples.rows, examples.places
                 for position in examples.one_of_each_form():

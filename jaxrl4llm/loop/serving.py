@@ -1,25 +1,73 @@
 """Checks a server's settings, loads its model, and keeps it up until a signal comes."""
 
 import os
-import socket
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from jaxrl4llm.base.errors import UsageError, require
+from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.extras import import_jetstream
-from jaxrl4llm.base.records import Sampling
+from jaxrl4llm.base.records import Request, Sampling
 from jaxrl4llm.loop.policy import Policy
 from jaxrl4llm.loop.signals import StopRequest, exit_as_signalled
+from jaxrl4llm.models.model import Model
+from jaxrl4llm.rollout.desk import Desk
+from jaxrl4llm.rollout.scheduler import Sampler
+from jaxrl4llm.serving.server import LOOPBACK, is_loopback, listen, serving
 from jaxrl4llm.sharding import hosts
 
-_HOST = "127.0.0.1"
-_USUAL_PROMPT = 1024
+_USUAL_PROMPT, _USUAL_JETSTREAM_PROMPT = 4096, 1024
+_POLL_SECONDS = 0.2
+
+
+def serve_chat(
+    load: Callable[[], Policy],
+    announce: Callable[[str], None],
+    *,
+    name: str,
+    host: str = LOOPBACK,
+    port: int = 8000,
+    slots: int = 8,
+    max_prompt_tokens: int | None = None,
+    seed: int = 0,
+    **sampling: Any,
+) -> None:
+    """`announce` is given the base URL once requests are answered."""
+    from jaxrl4llm.serving.app import Service
+    from jaxrl4llm.serving.stateless import KEY_VARIABLE, Stateless
+
+    _check(slots, seed, sampling)
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    require(
+        key or is_loopback(host),
+        f"other machines could reach {host or 'every address'}, so it needs a key; put a long "
+        f"random one in ${KEY_VARIABLE}.",
+    )
+    with listen(host, port) as listener:
+        policy = _load_on_one_host(load)
+        model, settings = policy.model, policy._sampling(sampling)
+        budget = settings.max_new_tokens
+        limit = _prompt_limit(max_prompt_tokens, _USUAL_PROMPT, budget, model)
+        sampler = Sampler(model, replies=slots, prompt_length=limit, max_new_tokens=budget)
+        sampler.set_params(policy.params)
+        del policy  # The sampler has its own copy of the weights.
+        sampler.complete([Request((), (0,), Sampling(min(budget, 2)))])  # Compiles everything.
+        desk, stop = Desk(sampler), StopRequest()
+        responder = Stateless(desk, model.tokenizer, settings, limit, seed)
+        service = Service(name, model.tokenizer, partial(responder.admit, key), keyless=not key)
+        with stop.listening(), serving(service, listener) as address:
+            announce(address)
+            while stop.received() is None:
+                desk.pump(_POLL_SECONDS)
+            responder.close()
+    exit_as_signalled(stop.received())
 
 
 def serve_jetstream(
     load: Callable[[], Policy],
     announce: Callable[[str], None],
     *,
+    host: str = LOOPBACK,
     port: int = 9000,
     slots: int = 8,
     max_prompt_tokens: int | None = None,
@@ -27,20 +75,17 @@ def serve_jetstream(
     **sampling: Any,
 ) -> None:
     """`announce` is given the address once requests are answered."""
-    settings = Sampling(**sampling)
-    require(slots > 0, f"--slots is {slots}; set it to 1 or more.")
-    require(seed >= 0, f"--seed is {seed}; set it to 0 or more.")
-    _check_port(port)
+    _check(slots, seed, sampling)
+    require(host == LOOPBACK, "JetStream's protocol has no keys, so it is local; leave out --host.")
+    listen(host, port).close()  # With the system's reason, which gRPC does not pass on.
     import_jetstream()
     from jaxrl4llm.rollout.jetstream.engine import ServedEngine
     from jaxrl4llm.rollout.jetstream.server import run_server
 
-    hosts.join()
-    # The orchestrator's threads would launch programs in another order on each.
-    require(not hosts.several(), "JetStream cannot keep several hosts in step; serve from one.")
-    policy = load()
-    context = policy.model.decoder.config.context_length
-    limit = _prompt_limit(max_prompt_tokens, settings.max_new_tokens, context)
+    policy = _load_on_one_host(load)
+    settings = policy._sampling(sampling)
+    usual, budget = _USUAL_JETSTREAM_PROMPT, settings.max_new_tokens
+    limit = _prompt_limit(max_prompt_tokens, usual, budget, policy.model)
     engine = ServedEngine(
         policy.model, policy.params, settings, slots=slots, prompt_length=limit, seed=seed
     )
@@ -48,23 +93,24 @@ def serve_jetstream(
     engine.warm_up()
     stop = StopRequest()
     with stop.listening():
-        run_server(engine, _HOST, port, announce, stopping=lambda: stop.received() is not None)
+        run_server(engine, host, port, announce, stopping=lambda: stop.received() is not None)
     exit_as_signalled(stop.received())
 
 
-def _check_port(port: int) -> None:
-    """Before the model is loaded, and with the system's reason, which gRPC does not pass on."""
-    require(0 <= port <= 65535, f"--port is {port}; set it from 1 to 65535, or 0 for any.")
-    try:
-        socket.create_server((_HOST, port)).close()
-    except OSError as error:
-        raise UsageError(
-            f"cannot listen on {_HOST}:{port} ({os.strerror(error.errno or 0)}); choose another "
-            "--port, or 0 for any that is free."
-        ) from error
+def _check(slots: int, seed: int, sampling: dict[str, Any]) -> None:
+    Sampling(**sampling)
+    require(slots > 0, f"--slots is {slots}; set it to 1 or more.")
+    require(seed >= 0, f"--seed is {seed}; set it to 0 or more.")
 
 
-def _prompt_limit(given: int | None, budget: int, context: int) -> int:
+def _load_on_one_host(load: Callable[[], Policy]) -> Policy:
+    hosts.join()
+    require(not hosts.several(), "a server cannot keep several hosts in step; serve from one.")
+    return load()
+
+
+def _prompt_limit(given: int | None, usual: int, budget: int, model: Model) -> int:
+    context = model.decoder.config.context_length
     room = context - budget
     require(
         room > 0,
@@ -76,4 +122,4 @@ def _prompt_limit(given: int | None, budget: int, context: int) -> int:
         f"--max-prompt-tokens is {given}, and the model holds {context:,} tokens with a reply of "
         f"{budget:,}; set it from 1 to {room}.",
     )
-    return given or min(_USUAL_PROMPT, room)
+    return given or min(usual, room)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from jaxrl4llm.agents.settings import Interaction
 from jaxrl4llm.algorithms import Algorithm
 from jaxrl4llm.base.collation import BatchShape
 from jaxrl4llm.base.errors import require, require_at_least
@@ -14,6 +15,7 @@ from jaxrl4llm.base.records import Chat, Group, Request, Sampling
 from jaxrl4llm.data.domains import Domain
 from jaxrl4llm.data.reading import Reading
 from jaxrl4llm.data.sources import Data
+from jaxrl4llm.envs.catalogue import Spec
 from jaxrl4llm.learner.settings import Updates
 from jaxrl4llm.models.model import Model
 from jaxrl4llm.plugins.prompter import Prompter
@@ -115,9 +117,13 @@ class Run:
     reading: Reading | Mapping[str, Reading] = field(default_factory=Reading)
     chat: Chat = field(default_factory=Chat)
     workers: Workers = field(default_factory=Workers)
+    interaction: Interaction = field(default_factory=Interaction)
     model: str | None = None
     data: Data | Mapping[str, Data] | None = None
     reward: Reward | Mapping[str, Reward] | None = None
+    env: Spec | Mapping[str, Spec] | None = None
+    tools: Sequence[Any] = ()
+    agent: str | None = None
     weights: Mapping[str, float] | None = None
     judge: str | None = None
     out: str | os.PathLike[str] | None = None
@@ -146,6 +152,12 @@ class Run:
             f"Updates.minibatches is {self.updates.minibatches}, but each takes whole groups and "
             f"a step has {self.prompts}; lower it or raise --prompts.",
         )
+        if not self.interactive:
+            self.interaction.require_unset()
+
+    @property
+    def interactive(self) -> bool:
+        return self.env is not None or bool(self.tools) or self.agent is not None
 
 
 @dataclass(frozen=True)

@@ -32,8 +32,12 @@ def sketch(
         prompt_tokens is None or prompt_tokens > 0,
         f"--prompt-tokens is {prompt_tokens}; set it to 1 or more.",
     )
+    require(
+        not (prompt_tokens and run.interactive),
+        "an episode's length is set by --max-context; leave out --prompt-tokens.",
+    )
     has_tokenizer = (description_of(run.model or "") / "tokenizer.json").is_file()
-    if run.data is not None and has_tokenizer and not prompt_tokens:
+    if run.interactive or (run.data is not None and has_tokenizer and not prompt_tokens):
         with ExitStack() as cleanup:
             yield from describe_sizes(make_plan(run, recorded, cleanup, devices))
     else:

@@ -3,16 +3,17 @@
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
-from jaxrl4llm.base.records import Group
+from jaxrl4llm.base.records import End, Group, Trajectory
 
 
 def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, Any]:
     """`version` is that of the weights that are about to be updated. Dropped groups count too."""
     if not all(group.sampled for group in groups):
         return {"tokens": 0, "reward": None, "reward_errors": 0, "staleness": None}
-    oldest = min(min(turn.completion.versions) for group in groups for turn in group.turns)
+    firsts = (min(turn.completion.versions) for group in groups for turn in group.turns)
+    oldest = min(firsts, default=version)
     metrics = _summary(groups) | {"staleness": version - oldest}
     if names := sorted({group.task.domain for group in groups} - {""}):
         own = {name: [group for group in groups if group.task.domain == name] for name in names}
@@ -30,8 +31,23 @@ def part_means(groups: Sequence[Group]) -> dict[str, Any]:
     return {"rewards": means} if len(means) > 1 else {}
 
 
+def episode_metrics(groups: Sequence[Group]) -> dict[str, Any]:
+    """How episodes of several turns ended. Each is counted once in `episodes`."""
+    if not any(group.interactive for group in groups):
+        return {}
+    episodes, scored = [one for group in groups for one in group.trajectories], _unaided(groups)
+    ends = Counter(episode.end for episode in episodes)
+    return {
+        "success": statistics.fmean(one.passed for one in scored) if scored else None,
+        "turns": statistics.fmean(len(one.turns) for one in scored) if scored else None,
+        "episodes": {end: ends[end] for end in get_args(End)},
+        "limits": dict(sorted(Counter(e.reason for e in episodes if e.end == "truncated").items())),
+        "resampled_episodes": sum(episode.replayed > 0 for episode in episodes),
+    }
+
+
 def commonest_error(groups: Sequence[Group]) -> str | None:
-    errors = Counter(turn.score.error for group in groups for turn in group.turns)
+    errors = Counter(episode.error for group in groups for episode in group.trajectories)
     return next((error for error, _ in errors.most_common() if error), None)
 
 
@@ -41,7 +57,7 @@ def unscored(groups: Sequence[Group]) -> int:
 
 def _summary(groups: Sequence[Group]) -> dict[str, Any]:
     replies = [turn.completion for group in groups for turn in group.turns]
-    rewards = [reward for group in groups for reward in group.rewards]
+    rewards = [episode.reward or 0 for episode in _unaided(groups)]
     tokens = sum(len(reply.tokens) for reply in replies)
     return {
         "tokens": tokens,
@@ -50,7 +66,14 @@ def _summary(groups: Sequence[Group]) -> dict[str, Any]:
         "tied_groups": statistics.fmean(len(set(group.rewards)) == 1 for group in groups),
         "sampled_groups": len(groups),
         "kept_groups": sum(group.kept for group in groups),
-        "reply_length": tokens / len(replies),
-        "truncated": statistics.fmean(reply.finish == "length" for reply in replies),
+        "reply_length": tokens / max(len(replies), 1),
+        "truncated": sum(reply.finish == "length" for reply in replies) / max(len(replies), 1),
         **part_means(groups),
+        **episode_metrics(groups),
     }
+
+
+def _unaided(groups: Sequence[Group]) -> list[Trajectory]:
+    """The scored episodes that began at the beginning, and not after an expert's turns."""
+    episodes = (episode for group in groups for episode in group.trajectories)
+    return [one for one in episodes if one.reward is not None and not one.replayed]

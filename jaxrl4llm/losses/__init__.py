@@ -9,7 +9,7 @@ stop-gradient, `A` the advantage, and `r = exp(logp - old_logp)`, with the expon
 from jaxrl4llm.losses.aggregation import Aggregation, aggregation_weights
 from jaxrl4llm.losses.critic import value
 from jaxrl4llm.losses.divergence import Estimator, adapt_kl_coef, kl, mismatch_weights
-from jaxrl4llm.losses.policy import cispo, clipped_surrogate, gspo, ppo, tis, topr
+from jaxrl4llm.losses.policy import cispo, clipped_surrogate, gspo, ipa, ppo, tis, topr
 from jaxrl4llm.losses.preference import dpo, ipo, simpo
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "clipped_surrogate",
     "dpo",
     "gspo",
+    "ipa",
     "ipo",
     "kl",
     "mismatch_weights",

@@ -125,6 +125,30 @@ def topr(
     return aggregate(weighted_reinforce(logp, old_logp, advantages, advantages > 0, 1), keep, agg)
 
 
+def ipa(
+    logp: ArrayLike,
+    old_logp: ArrayLike,
+    behavior_logp: ArrayLike,
+    advantages: ArrayLike,
+    mask: ArrayLike,
+    *,
+    mismatch: float = 2.0,
+    agg: Aggregation = "token_mean",
+) -> jax.Array:
+    """`topr` with one ratio for each row of `[B, T]`, after IPA (arXiv:2512.24873).
+
+    A row is a chunk, or turn, and its ratio is the geometric mean of its tokens'. A chunk is left
+    out if the learner found it over `mismatch` times as likely as the sampler did, a token.
+
+    >>> ipa([[-1.0], [-1.0]], [[-1.0], [-1.0]], [[-1.0], [-9.0]], [[4.0], [4.0]], [[1], [1]]).item()
+    2.0
+    """
+    keep, *columns = masked(mask, logp, old_logp, behavior_logp, advantages)
+    logp, old_logp, behavior_logp, advantages = columns
+    agrees = chunk_agrees(old_logp, behavior_logp, keep, mismatch)
+    return aggregate(chunk_reinforce(logp, old_logp, advantages * agrees, keep), keep, agg)
+
+
 def clipped_surrogate(
     log_ratio: ArrayLike,
     advantages: ArrayLike,
@@ -163,6 +187,19 @@ def weighted_reinforce(
 ) -> jax.Array:
     """`-sg(clip(r, low, high) A) logp` per token, which CISPO, TIS and TOPR share."""
     return -stop_gradient(jnp.clip(bounded_ratio(logp - old_logp), low, high) * advantages) * logp
+
+
+def chunk_reinforce(
+    logp: jax.Array, old_logp: jax.Array, advantages: jax.Array, keep: jax.Array
+) -> jax.Array:
+    ratio = bounded_ratio(sequence_log_ratio(logp - old_logp, keep))
+    return -stop_gradient(jnp.clip(ratio, advantages > 0, 1) * advantages) * logp
+
+
+def chunk_agrees(
+    old_logp: jax.Array, behavior_logp: jax.Array, keep: jax.Array, most: float
+) -> jax.Array:
+    return bounded_ratio(sequence_log_ratio(old_logp - behavior_logp, keep)) <= most
 
 
 def sequence_log_ratio(log_ratio: jax.Array, keep: jax.Array) -> jax.Array:

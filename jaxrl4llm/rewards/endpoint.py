@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import random
+import re
 import time
 import weakref
 from collections.abc import Mapping
@@ -40,6 +41,11 @@ _GATES: weakref.WeakKeyDictionary[Any, dict[Any, _Gate]] = weakref.WeakKeyDictio
 
 def is_url(text: object) -> bool:
     return isinstance(text, str) and text.lower().startswith(("http://", "https://"))
+
+
+def chat_url(url: str) -> str:
+    """From a service's base URL, or from the whole one."""
+    return re.sub(r"(?:/chat/completions)?/?(?=\?|$)", "/chat/completions", url, count=1)
 
 
 def check_url(url: str) -> None:

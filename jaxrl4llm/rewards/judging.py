@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from jaxrl4llm.base.columns import as_text, is_gap
 from jaxrl4llm.base.errors import require, require_positive
-from jaxrl4llm.rewards.endpoint import CallFailed, Endpoint
+from jaxrl4llm.rewards.endpoint import CallFailed, Endpoint, chat_url
 from jaxrl4llm.rewards.extraction import after_thinking
 from jaxrl4llm.rewards.traits import Traits
 
@@ -81,7 +81,7 @@ async def judge(
         concurrency: The most calls at once.
     """
     require(url, "called as a function, judge needs url=; a local one is given as --judge.")
-    address = re.sub(r"(?:/chat/completions)?/?(?=\?|$)", "/chat/completions", url or "", count=1)
+    address = chat_url(url or "")
     text = question(completion, prompt, answer, rubric, scale, thinking)
     body = {"messages": [{"role": "user", "content": text}], "temperature": 0}
     endpoint = Endpoint(address, key_variable, seconds, retries, concurrency)

@@ -96,6 +96,7 @@ class _Adapter:
             prompt_length=limit,
             total_length=sizes.total_length - sizes.prompt_length + limit,
             fanout=1,
+            kept_caches=0,
         )
 
     def load_params(self, params: Any) -> Params:

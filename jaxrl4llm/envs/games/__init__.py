@@ -3,6 +3,7 @@
 from jaxrl4llm.envs.games.countdown import Countdown
 from jaxrl4llm.envs.games.frozen_lake import FrozenLake
 from jaxrl4llm.envs.games.guess import GuessTheNumber
+from jaxrl4llm.envs.games.look_up import LookUp
 from jaxrl4llm.envs.games.sokoban import Sokoban
 
-__all__ = ["Countdown", "FrozenLake", "GuessTheNumber", "Sokoban"]
+__all__ = ["Countdown", "FrozenLake", "GuessTheNumber", "LookUp", "Sokoban"]

@@ -1,0 +1,25 @@
+"""Reads what `--agent` is given. No shell ever sees it."""
+
+import os
+import shlex
+
+from jaxrl4llm.base.errors import UsageError, require
+
+
+def read_command(command: str) -> list[str]:
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise UsageError(f"cannot read --agent {command!r:.200} ({error}); repair it.") from error
+    require(words, "--agent is empty; give the command that runs the agent.")
+    return words
+
+
+def with_absolute_paths(command: str) -> str:
+    """The same command, meaning the same files from any folder."""
+
+    def absolute(place: int, word: str) -> str:
+        is_file = os.path.isfile(path := os.path.expanduser(word))
+        return os.path.abspath(path) if is_file and (place or os.sep in word) else word
+
+    return shlex.join(absolute(*numbered) for numbered in enumerate(read_command(command)))

@@ -1,0 +1,115 @@
+"""One episode's turns, as they are taken, and who speaks them."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from jaxrl4llm.base.records import (
+    Completion,
+    End,
+    Message,
+    Request,
+    RequestId,
+    Score,
+    Trajectory,
+    Turn,
+)
+from jaxrl4llm.models.conversation import Tools
+from jaxrl4llm.rollout.desk import Watch
+
+
+class LimitReached(Exception):
+    """The episode may take no such turn. `limit` is "turns" or "context"."""
+
+    def __init__(self, limit: str, message: str) -> None:
+        super().__init__(message)
+        self.limit = limit
+
+
+class Voice(Protocol):
+    """A model in one episode. A request comes without its prompt, which the voice makes."""
+
+    async def say(
+        self, request: Request, messages: Sequence[Message], tools: Tools, watch: Watch | None
+    ) -> tuple[Completion, str]: ...
+
+    def quote(
+        self, request: Request, messages: Sequence[Message], tools: Tools, text: str
+    ) -> Completion:
+        """As if the model had said `text`."""
+
+    def close(self, episode: RequestId) -> None: ...
+
+
+class Episode:
+    """`first` is what its requests have in common; their ids get the turn's number added."""
+
+    def __init__(self, voice: Voice, first: Request, max_turns: int) -> None:
+        self._voice, self._first, self._max_turns = voice, first, max_turns
+        self.turns: list[Turn] = []
+        self._begun = 0
+
+    @property
+    def is_over(self) -> bool:
+        return self._begun >= self._max_turns
+
+    async def reply(
+        self,
+        messages: Sequence[Message],
+        tools: Tools,
+        *,
+        watch: Watch | None = None,
+        budget: int | None = None,
+        stops: Sequence[str] = (),
+    ) -> Turn:
+        """Draws a turn, which has earned nothing until it is settled."""
+        request = self._next_request(budget, stops)
+        try:
+            completion, text = await self._voice.say(request, messages, tools, watch)
+        except LimitReached:  # Nothing was drawn, and an agent may try a shorter history.
+            self._begun -= self._begun == request.id[-1] + 1
+            raise
+        return self._add(completion, text, messages)
+
+    def repeat(self, messages: Sequence[Message], tools: Tools, text: str) -> Turn:
+        """Takes a turn with an expert's reply."""
+        completion = self._voice.quote(self._next_request(None, ()), messages, tools, text)
+        return self._add(completion, text, messages)
+
+    def settle(self, score: Score, state: Any = None) -> None:
+        """Of the newest turn. `state` replaces the observation as the mark of its state."""
+        turn = self.turns[-1]
+        marked = turn.state if state is None else _digest(state)
+        self.turns[-1] = replace(turn, score=score, state=marked)
+
+    def ended(self, end: End, reason: str | None = None, replayed: int = 0) -> Trajectory:
+        return Trajectory(tuple(self.turns[replayed:]), end, reason, replayed)
+
+    def close(self) -> None:
+        self._voice.close(self._first.id)
+
+    def _next_request(self, budget: int | None, stops: Sequence[str]) -> Request:
+        if self.is_over:
+            raise LimitReached("turns", f"the episode has had its {self._max_turns} turns")
+        usual, number = self._first.sampling, self._begun
+        sampling = replace(
+            usual,
+            max_new_tokens=min(budget or usual.max_new_tokens, usual.max_new_tokens),
+            stop_strings=(*usual.stop_strings, *stops),
+        )
+        self._begun += 1
+        own = (*self._first.id, number)
+        return replace(self._first, id=own, sampling=sampling, goes_on=not self.is_over)
+
+    def _add(self, completion: Completion, text: str, messages: Sequence[Message]) -> Turn:
+        replies = [n for n, message in enumerate(messages, 1) if message["role"] == "assistant"]
+        new = tuple(messages[replies[-1] if replies and self.turns else 0 :])
+        state = _digest([message["content"] for message in new])
+        self.turns.append(Turn(completion, text, Score(0.0), new, state))
+        return self.turns[-1]
+
+
+def _digest(state: Any) -> int:
+    whole = state.tolist() if hasattr(state, "tolist") else state  # NumPy abbreviates its own.
+    return int.from_bytes(hashlib.blake2b(ascii(whole).encode(), digest_size=8).digest())

@@ -1,0 +1,162 @@
+"""Plays episodes with an unmodified agent: a command that calls an OpenAI-compatible endpoint."""
+
+import asyncio
+import math
+import os
+import secrets
+import shutil
+import signal
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from jaxrl4llm.agents.command import read_command
+from jaxrl4llm.agents.episode import Episode, LimitReached
+from jaxrl4llm.agents.players import Played, Script
+from jaxrl4llm.agents.settings import Interaction
+from jaxrl4llm.base.errors import UsageError, describe_error, require
+from jaxrl4llm.base.records import Completion, Score, Task, as_messages
+from jaxrl4llm.checkpoint.logs import to_lines
+from jaxrl4llm.models.tokenizer import Tokenizer
+from jaxrl4llm.rollout.desk import Watch
+from jaxrl4llm.serving.calls import Call, Refusal, Responder
+from jaxrl4llm.serving.server import listen, serving
+
+_MODEL_NAME = "policy"
+_MOST_ANSWER_BYTES, _MOST_ERROR_BYTES = 2**16, 300
+
+
+class _Caller:
+    """Answers one episode's calls. The run's sampling settings hold, whatever a call asks for."""
+
+    def __init__(self, episode: Episode) -> None:
+        self._episode, self._last_answer = episode, time.monotonic()
+        self.calls: set[asyncio.Task[object]] = set()
+        self.limit: LimitReached | None = None
+
+    @property
+    def silence(self) -> float:
+        return 0 if self.calls else time.monotonic() - self._last_answer
+
+    async def __call__(self, call: Call, choice: int, watch: Watch | None) -> Completion:
+        self.calls.add(task := asyncio.current_task())  # type: ignore[arg-type]
+        try:
+            turn = await self._episode.reply(
+                call.chat, call.offered, watch=watch, budget=call.budget, stops=call.stops
+            )
+        except LimitReached as reached:
+            self.limit = reached
+            if reached.limit == "turns":
+                raise Refusal(410, f"{reached}.", "episode_ended") from None
+            raise Refusal(400, f"{reached}.", "context_length_exceeded", "messages") from None
+        finally:
+            self.calls.discard(task)  # type: ignore[arg-type]
+        self.limit, self._last_answer = None, time.monotonic()
+        return turn.completion
+
+
+class AgentPlayer:
+    def __init__(self, command: str, settings: Interaction) -> None:
+        self._words, self._settings = read_command(command), settings
+        require(
+            shutil.which(self._words[0]),
+            f"--agent begins with {self._words[0]!r}, which is no program; write the whole "
+            "command, as in 'python agent.py'.",
+        )
+        self._callers: dict[str, _Caller] = {}
+        self._url = ""
+
+    def serve(self, tokenizer: Tokenizer, cleanup: ExitStack) -> None:
+        from jaxrl4llm.serving.app import Service
+
+        service = Service(_MODEL_NAME, tokenizer, self._admit)
+        self._url = cleanup.enter_context(serving(service, listen(self._settings.host, 0)))
+
+    async def play(self, episode: Episode, task: Task, script: Script) -> Played:
+        key = secrets.token_urlsafe(32)
+        caller = self._callers[key] = _Caller(episode)
+        with tempfile.TemporaryDirectory(prefix="jaxrl4llm-", ignore_cleanup_errors=True) as name:
+            try:
+                status = await self._run(key, caller, task, Path(name))
+                return self._outcome(episode, caller.limit, status, Path(name))
+            except Exception as error:
+                return Played(episode.ended("error", describe_error(error)))
+            finally:
+                del self._callers[key]
+                for call in caller.calls:
+                    call.cancel()
+
+    def _admit(self, key: str) -> Responder:
+        if key not in self._callers:
+            message = "the key is not that of a running episode; send $OPENAI_API_KEY."
+            raise Refusal(401, message, "invalid_api_key")
+        return self._callers[key]
+
+    async def _run(self, key: str, caller: _Caller, task: Task, folder: Path) -> int | None:
+        """The exit status, or `None` if it went too long without a call."""
+        prompt = as_messages(task.row.get("prompt") or "")[-1]["content"]
+        (folder / "task.json").write_text(to_lines([task.row]), encoding="utf-8")
+        (folder / "in").write_text(prompt, encoding="utf-8")
+        with ExitStack() as files:
+            process = await asyncio.create_subprocess_exec(
+                *(word.replace("{prompt}", prompt) for word in self._words),
+                stdin=files.enter_context((folder / "in").open("rb")),
+                stdout=files.enter_context((folder / "out").open("wb")),
+                stderr=files.enter_context((folder / "errors").open("wb")),
+                env=self._environment(key, folder),
+                start_new_session=True,
+            )
+        try:
+            while (left := (self._settings.seconds or math.inf) - caller.silence) > 0:
+                with suppress(TimeoutError):
+                    return await asyncio.wait_for(process.wait(), min(left, 3600))
+            return None
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
+
+    def _environment(self, key: str, folder: Path) -> dict[str, str]:
+        direct = [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), self._settings.host]
+        return {
+            **os.environ,
+            **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), self._url),
+            **dict.fromkeys(("NO_PROXY", "no_proxy"), ",".join(filter(None, direct))),
+            "OPENAI_API_KEY": key,
+            "OPENAI_MODEL": _MODEL_NAME,
+            "JAXRL4LLM_TASK": str(folder / "task.json"),
+            "JAXRL4LLM_REWARD": str(folder / "reward"),
+            "JAX_PLATFORMS": "cpu",  # The accelerator is the trainer's.
+        }
+
+    def _outcome(
+        self, episode: Episode, limit: LimitReached | None, status: int | None, folder: Path
+    ) -> Played:
+        """An agent that fails because a limit refused its call was truncated, and did not fail."""
+        said = _ending(folder / "errors", _MOST_ERROR_BYTES).rpartition("\n")[2]
+        require(limit is None or episode.turns, f"{limit}; raise that.")
+        if limit is None:
+            seconds = f"{self._settings.seconds} seconds (Interaction.seconds)"
+            require(status is not None, f"the agent neither called nor ended within {seconds}.")
+            require(status == 0, f"the agent exited with status {status}: {said}")
+        require(episode.turns, "the agent made no call; have it use $OPENAI_BASE_URL.")
+        answer: str | None = _ending(folder / "out", _MOST_ANSWER_BYTES) or episode.turns[-1].text
+        if (folder / "reward").exists():
+            episode.settle(Score(_number(_ending(folder / "reward", 100))))
+            answer = None
+        end = episode.ended("truncated", limit.limit) if limit else episode.ended("terminated")
+        return Played(end, answer)
+
+
+def _ending(path: Path, size: int) -> str:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - size, 0))
+        return file.read(size).decode("utf-8-sig", errors="replace").strip()
+
+
+def _number(text: str) -> float:
+    with suppress(ValueError):
+        if math.isfinite(value := float(text)):
+            return value
+    raise UsageError(f"the agent wrote {text!r} to $JAXRL4LLM_REWARD; have it write a number.")

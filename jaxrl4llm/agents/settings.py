@@ -1,0 +1,67 @@
+"""How episodes of several turns are played."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from jaxrl4llm.base.errors import require, require_at_least, require_positive
+
+_USUAL_CONTEXT = 4096
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """Samples a task that no episode solved again, from an expert's first turns (IPA's rollback).
+
+    The start moves back from the expert's last turn until some episode fails. That group is trained
+    on. The expert's next turn is the crucial one, since with it every episode succeeded.
+
+    Attributes:
+        at_once: Starts that are tried together. It trades samples for time, and changes no result.
+        demonstrate: Also puts the expert's turns, up to the crucial one, into the batch.
+    """
+
+    at_once: int = 1
+    demonstrate: bool = False
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "at_once")
+
+
+@dataclass(frozen=True)
+class Interaction:
+    """The limits on an episode, and where it runs. docs/agents.md describes each."""
+
+    max_turns: int = 20
+    max_context: int | None = None
+    history: int | None = None
+    follow_template: bool = False
+    seconds: float | None = 120.0
+    concurrency: int | None = None
+    place: Literal["process", "thread"] | None = None
+    host: str = "127.0.0.1"
+    resampling: Resampling | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "max_turns", "max_context", "history", "concurrency")
+        require_positive("Interaction", seconds=self.seconds)
+
+    def require_unset(self) -> None:
+        for name in ("max_turns", "max_context", "history"):
+            require(
+                getattr(self, name) == getattr(Interaction, name),
+                f"--{name.replace('_', '-')} is set, but there are no episodes of several turns; "
+                "add --env, --tools or --agent, or leave it out.",
+            )
+
+    def longest_prompt(self, context_length: int, budget: int) -> int:
+        context = self.max_context or min(_USUAL_CONTEXT, context_length)
+        require(
+            context <= context_length,
+            f"--max-context is {context:,}, but the model holds {context_length:,}; lower it.",
+        )
+        require(
+            budget < context,
+            f"a reply may have {budget:,} tokens, but a whole episode {context:,}; lower "
+            "--max-new-tokens, or raise --max-context.",
+        )
+        return context - budget

@@ -1,0 +1,79 @@
+"""Credit across the turns of an episode, each of which is a row of the batch."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl4llm import advantages
+from jaxrl4llm.advantages.turns import Turns
+from jaxrl4llm.algorithms.shaping import token_rewards
+from jaxrl4llm.base.batch import Batch
+from jaxrl4llm.base.errors import require_positive, require_shares
+
+
+def rebn(batch: Batch, *, gamma: float = 0.9) -> Batch:
+    """`advantages.rebn`. A `gamma` below 1 rewards finishing sooner."""
+    require_shares("rebn", gamma=gamma)
+    return spread(batch, advantages.rebn(*_turns(batch), gamma=gamma, valid=batch.valid))
+
+
+def gigpo(
+    batch: Batch, *, gamma: float = 0.95, step_weight: float = 1.0, scale: bool = False
+) -> Batch:
+    """`advantages.gigpo`."""
+    require_shares("gigpo", gamma=gamma)
+    require_positive("gigpo", or_zero=True, step_weight=step_weight)
+    per_turn = advantages.gigpo(
+        *_turns(batch),
+        batch.group_ids,
+        batch.state_ids,
+        gamma=gamma,
+        step_weight=step_weight,
+        scale=scale,
+        valid=batch.valid,
+    )
+    return spread(batch, per_turn)
+
+
+def chunk_returns(batch: Batch, *, gamma: float = 0.95) -> Batch:
+    """`advantages.chunk_returns`."""
+    require_shares("chunk_returns", gamma=gamma)
+    columns = (*_turns(batch), batch.group_ids)
+    return spread(batch, advantages.chunk_returns(*columns, gamma=gamma, valid=batch.valid))
+
+
+def imitate_expert(batch: Batch, *, coef: float = 1.0) -> Batch:
+    """Gives an expert's turns the advantage `coef`, with which `ipa` imitates them."""
+    require_positive("imitate_expert", or_zero=True, coef=coef)
+    return batch.with_columns(advantages=jnp.where(batch.given, coef, batch["advantages"]))
+
+
+def turns_of(batch: Batch) -> Turns:
+    return Turns(batch.episode_ids, batch.turn_ids, batch.valid)
+
+
+def spread(batch: Batch, per_row: jax.Array) -> Batch:
+    return batch.with_columns(advantages=per_row[:, None] * batch.mask)
+
+
+def episode_gae(
+    batch: Batch, values: jax.Array, gamma: float, lam: float
+) -> tuple[jax.Array, jax.Array]:
+    """`advantages.gae`, as if each episode's turns were one row."""
+    turns, mask = turns_of(batch), batch.mask
+
+    def first(column: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(column, mask.argmax(axis=1, keepdims=True), axis=1)[:, 0]
+
+    after = turns.following(first(values))
+    own, returns = advantages.gae(
+        token_rewards(batch), values, mask, gamma=gamma, lam=lam, final_values=after
+    )
+    # What each token still lacks is the next turn's first advantage, decayed on the way back.
+    decays = (gamma * lam) ** jnp.cumsum(mask[:, ::-1], axis=1)[:, ::-1]
+    later = turns.following(turns.backward(first(own), decays[:, 0]))
+    lacking = jnp.where(mask, decays * later[:, None], 0)
+    return own + lacking, returns + lacking
+
+
+def _turns(batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:
+    return batch.rewards, batch.episode_ids, batch.turn_ids

@@ -1,0 +1,95 @@
+"""Joins a run's domains to their environments or agent, and tries those before a model loads."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from jaxrl4llm.agents.interactions import Cast
+from jaxrl4llm.agents.players import EnvPlayer, Player
+from jaxrl4llm.agents.settings import Interaction
+from jaxrl4llm.agents.voices import OwnSpeaker
+from jaxrl4llm.base.errors import UsageError, describe_error, require
+from jaxrl4llm.base.protocols import Sampler
+from jaxrl4llm.base.records import Task
+from jaxrl4llm.base.threads import in_background
+from jaxrl4llm.data.domains import Domain
+from jaxrl4llm.data.examples import Examples
+from jaxrl4llm.data.tasks import converted
+from jaxrl4llm.loop.scoring import RunScorer
+from jaxrl4llm.models.tokenizer import Tokenizer
+from jaxrl4llm.rollout.desk import Desk
+from jaxrl4llm.sharding.hosts import is_leader, led
+
+# An agent is a whole program, which costs far more than an environment's thread or fork.
+_USUAL_EPISODES, _USUAL_AGENTS = 512, 32
+# An environment that fails now and then is still usable.
+_TRIES = 3
+
+
+def as_tasks(examples: Examples, domain: str) -> Sequence[Task]:
+    return converted(examples, lambda row, index: Task(row, (), index, domain))
+
+
+class Company:
+    """Closing `cleanup` ends every process and server that it starts. Only host 0 has any."""
+
+    def __init__(
+        self,
+        domains: Sequence[Domain],
+        scorer: RunScorer,
+        settings: Interaction,
+        tools: Sequence[Any],
+        agent: str | None,
+        cleanup: ExitStack,
+    ) -> None:
+        self._settings, self._cleanup, self._agent = settings, cleanup, None
+        players: dict[str, Player] = {}
+        guided = []
+        if agent is not None:
+            from jaxrl4llm.agents.outside import AgentPlayer
+
+            require(
+                not (tools or any(domain.env for domain in domains) or settings.history),
+                "an --agent brings its own tools and history; leave out --env, --tools and "
+                "--history, or else --agent.",
+            )
+            self._agent = AgentPlayer(agent, settings)
+        for domain in domains:
+            if self._agent:
+                players[domain.name] = self._agent
+                continue
+            player = players[domain.name] = EnvPlayer(domain.env or "question", tools, settings)
+            cleanup.enter_context(closing(player))
+            guided += [domain.name] * led(partial(_try_out, player, domain))
+        concurrency = settings.concurrency or (_USUAL_AGENTS if agent else _USUAL_EPISODES)
+        scored = [domain.name for domain in domains if domain.reward is not None]
+        self.cast = Cast(players, scorer, concurrency, scored, guided, agent is not None)
+        self.notices = scorer.notices
+        if settings.resampling and (unguided := sorted(players.keys() - set(guided))):
+            which = f" in {', '.join(unguided)}" * any(unguided)
+            self.notices.append(f"There is no expert{which}, so no task is resampled.")
+
+    @property
+    def unguided(self) -> Cast:
+        return replace(self.cast, guided=())
+
+    def speaker(self, sampler: Sampler, tokenizer: Tokenizer, longest_prompt: int) -> OwnSpeaker:
+        if self._agent and is_leader():
+            self._agent.serve(tokenizer, self._cleanup)
+        return OwnSpeaker(Desk(sampler), tokenizer, longest_prompt, self._settings.follow_template)
+
+
+def _try_out(player: EnvPlayer, domain: Domain) -> bool:
+    player.start()
+    tasks = as_tasks(domain.data, domain.name)
+    for number in range(_TRIES):
+        try:
+            return in_background(player.try_out(tasks[number % len(tasks)])).result()
+        except Exception as error:
+            reason = describe_error(error)
+            if isinstance(error, UsageError):
+                break
+    own = f" of {domain.name}" * bool(domain.name)
+    raise UsageError(f"the environment{own} cannot start an episode: {reason}")

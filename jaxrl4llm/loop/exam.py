@@ -1,0 +1,144 @@
+"""`eval`: scores a model on data or in environments, outside any run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from typing import Any
+
+from jaxrl4llm.agents.interactions import Interactions
+from jaxrl4llm.agents.settings import Interaction
+from jaxrl4llm.agents.voices import RemoteSpeaker, Speaker
+from jaxrl4llm.base.errors import RunFailed, require
+from jaxrl4llm.base.records import Sampling, Task, without_rows
+from jaxrl4llm.base.types import as_list
+from jaxrl4llm.data.domains import ByDomain, Domain, load_domains
+from jaxrl4llm.data.reading import Reading
+from jaxrl4llm.data.sources import Data
+from jaxrl4llm.envs.catalogue import Spec
+from jaxrl4llm.loop.casting import Company, as_tasks
+from jaxrl4llm.loop.evaluation import check_slices, evaluation_metrics
+from jaxrl4llm.loop.health import reward_warning, total_failure
+from jaxrl4llm.loop.progress import Display
+from jaxrl4llm.loop.scoring import RunScorer
+from jaxrl4llm.rewards.endpoint import Endpoint, chat_url
+from jaxrl4llm.rewards.spec import Reward
+from jaxrl4llm.rewards.workers import Workers
+from jaxrl4llm.rollout.source import Draws
+from jaxrl4llm.sharding import hosts
+from jaxrl4llm.sharding.placement import Placement
+
+Sitting = tuple[Draws, Sequence[Task]]
+
+# An environment has seeds without end.
+_USUAL_SEEDS = 256
+_LIMITS = ("max_turns", "max_context", "history")
+_CALL_SECONDS, _RETRIES, _CALLS_AT_ONCE = 600.0, 4, 32
+
+
+@dataclass(frozen=True)
+class Exam:
+    """The command's flags, apart from those of the model and of `Sampling`."""
+
+    data: ByDomain[Data] | None = None
+    reward: ByDomain[Reward] | None = None
+    env: ByDomain[Spec] | None = None
+    tools: Any = ()
+    agent: str | None = None
+    samples: int = 1
+    examples: int | None = None
+    by: str | Sequence[str] = ()
+    seed: int = 0
+    judge: str | None = None
+    workers: Workers = field(default_factory=Workers)
+    interaction: Interaction = field(default_factory=Interaction)
+    columns: Mapping[str, str] | None = None
+    template: str | None = None
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, count in (("samples", self.samples), ("examples", self.examples)):
+            require(count is None or count > 0, f"{name} is {count}; set it to 1 or more.")
+        if not self.interactive:
+            self.interaction.require_unset()
+
+    @classmethod
+    def of(cls, data: Any, options: Mapping[str, Any]) -> "tuple[Exam, dict[str, Any]]":
+        """And the options that are left."""
+        rest = dict(options)
+        limits = {name: rest.pop(name) for name in _LIMITS if name in rest}
+        own = {one.name: rest.pop(one.name) for one in fields(cls) if one.name in rest}
+        own["interaction"] = replace(own.get("interaction") or Interaction(), **limits)
+        return cls(data, **own), rest
+
+    @property
+    def interactive(self) -> bool:
+        return self.env is not None or bool(self.tools) or self.agent is not None
+
+    def sit(
+        self,
+        sampling: Sampling,
+        speaker: Callable[[Company, int], Speaker],
+        single_turns: Callable[[Sequence[Domain], RunScorer], Sitting] | None = None,
+        placement: Placement | None = None,
+        dtype: str | None = None,
+    ) -> dict[str, Any]:
+        """`speaker` is told how many episodes run at once. `single_turns` replaces episodes."""
+        domains, by = self._domains(), as_list(self.by)
+        check_slices(by, [domain.data for domain in domains])
+        with ExitStack() as cleanup:
+            scorer = RunScorer(domains, self.workers, self.judge, placement, dtype)
+            hosts.led(partial(cleanup.enter_context(closing(scorer)).check, domains))
+            display = cleanup.enter_context(Display(quiet=not hosts.is_leader()).live())
+            for notice in scorer.notices:
+                display.say(notice)
+            draws, tasks = (
+                single_turns(domains, scorer)
+                if single_turns
+                else self._episodes(domains, scorer, sampling, speaker, cleanup)
+            )
+            poll = partial(display.working, "evaluating")
+            groups = hosts.led(partial(draws.run, dict(enumerate(tasks)), poll), without_rows)
+        if failure := total_failure(groups):
+            raise RunFailed(failure)
+        if warning := reward_warning(groups):
+            display.say(warning)
+        return hosts.led(partial(evaluation_metrics, groups, by))
+
+    def _domains(self) -> list[Domain]:
+        reading = Reading(self.columns or {}, self.template, self.encoding)
+        playing: dict[str, Any] = {"env": self.env, "agent": self.agent is not None}
+        whole = load_domains(self.data, reading, self.reward, held_out=True, **playing)
+        count = self.examples or (_USUAL_SEEDS if self.data is None else None)
+        return [replace(domain, data=domain.data.first(count)) for domain in whole]
+
+    def _episodes(
+        self,
+        domains: Sequence[Domain],
+        scorer: RunScorer,
+        sampling: Sampling,
+        speaker: Callable[[Company, int], Speaker],
+        cleanup: ExitStack,
+    ) -> Sitting:
+        settings = replace(self.interaction, resampling=None)
+        company = Company(domains, scorer, settings, as_list(self.tools), self.agent, cleanup)
+        tasks = [task for domain in domains for task in as_tasks(domain.data, domain.name)]
+        voices = speaker(company, min(len(tasks) * self.samples, company.cast.concurrency))
+        scorer.load_judges()
+        return Interactions(
+            company.cast, voices, settings, sampling, self.samples, self.seed
+        ), tasks
+
+
+def evaluate_endpoint(
+    url: str,
+    data: ByDomain[Data] | None = None,
+    *,
+    served_model: str | None = None,
+    key_variable: str = "OPENAI_API_KEY",
+    **options: Any,
+) -> dict[str, Any]:
+    """Like `Policy.evaluate`, for an OpenAI-compatible service."""
+    exam, sampling = Exam.of(data, options)
+    endpoint = Endpoint(chat_url(url), key_variable, _CALL_SECONDS, _RETRIES, _CALLS_AT_ONCE)
+    return exam.sit(Sampling(**sampling), lambda *_: RemoteSpeaker(endpoint, served_model))

@@ -1,0 +1,155 @@
+"""Reads a chat request. Fields that are not named here are ignored."""
+
+import json
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Protocol
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from jaxrl4llm.base.records import Completion, Message
+
+_Count = Annotated[int, Field(ge=1, lt=2**31)]
+_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class Refusal(Exception):
+    """Becomes an error in OpenAI's format."""
+
+    def __init__(self, status: int, message: str, code: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.body = {"message": message, "type": _kind(status), "param": param, "code": code}
+
+
+def _kind(status: int) -> str:
+    return "server_error" if status >= 500 else "invalid_request_error"
+
+
+class _Form(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class _Part(_Form):
+    type: Literal["text"]
+    text: str
+
+
+class _Invoked(_Form):
+    name: str
+    arguments: str | dict[str, Any]
+
+
+class _ToolCall(_Form):
+    id: str = ""
+    function: _Invoked
+
+
+class _Message(_Form):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: list[_Part] | str | None = None
+    name: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+
+    def for_templates(self) -> Message:
+        parts = self.content if isinstance(self.content, list) else None
+        content = self.content or "" if parts is None else "\n".join(part.text for part in parts)
+        role = "system" if self.role == "developer" else self.role
+        named = self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+        calls = {"tool_calls": list(map(_as_object, self.tool_calls))} if self.tool_calls else {}
+        return {"role": role, "content": content, **named, **calls}
+
+
+class _Function(_Form):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class _Tool(_Form):
+    type: Literal["function"]
+    function: _Function
+
+
+class _StreamOptions(_Form):
+    include_usage: bool | None = None
+
+
+class Call(_Form):
+    messages: Annotated[list[_Message], Field(min_length=1)]
+    tools: list[_Tool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=0)] | None = None
+    stop: Annotated[list[_Stop], Field(max_length=16)] | _Stop | None = None
+    seed: int | None = None
+    n: Annotated[int, Field(ge=1, le=128)] | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    response_format: dict[str, Any] | None = None
+
+    @property
+    def chat(self) -> list[Message]:
+        return [message.for_templates() for message in self.messages]
+
+    @property
+    def offered(self) -> list[dict[str, Any]]:
+        tools = [] if self.tool_choice == "none" else self.tools or []
+        return [tool.model_dump(exclude_none=True) for tool in tools]
+
+    @property
+    def budget(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    @property
+    def unsupported(self) -> list[str]:
+        """The fields that ask for something the sampler cannot do."""
+        names = ("top_logprobs", "frequency_penalty", "presence_penalty", "logit_bias")
+        asked = {name: getattr(self, name) for name in names}
+        asked["tool_choice"] = self.tool_choice not in (None, "auto", "none")
+        asked["response_format"] = (self.response_format or {}).get("type", "text") != "text"
+        return [name for name, value in asked.items() if value]
+
+
+class Responder(Protocol):
+    async def __call__(
+        self, call: Call, choice: int, watch: Callable[[Completion], None] | None
+    ) -> Completion:
+        """Draws one of the call's choices, or raises `Refusal`."""
+
+
+def read_call(body: bytes) -> Call:
+    try:
+        return Call.model_validate_json(body)
+    except ValidationError as invalid:
+        error = invalid.errors(include_url=False)[0]
+    # Pydantic also names the member of a union that it was trying.
+    path = [str(step) for step in error["loc"] if not ("[" in str(step) or step == "str")]
+    param = ".".join(path) or None
+    raise Refusal(400, f"{param or 'the body'}: {error['msg']:.300}", error["type"], param)
+
+
+def _as_object(call: _ToolCall) -> dict[str, Any]:
+    """Templates want the arguments parsed, and OpenAI's format has them as text."""
+    arguments: Any = call.function.arguments
+    try:
+        arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        message = f"the arguments of the tool call {call.id!r:.40} are not a JSON object."
+        raise Refusal(400, message, "invalid_value", "messages")
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
