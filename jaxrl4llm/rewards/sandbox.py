@@ -50,7 +50,7 @@ class Running:
     def output(self, most: int) -> bytes | None:
         """All that it prints, or `None` if that is more than `most` bytes or takes too long."""
         assert self.process.stdout
-        return _read(self.process.stdout, most, self.deadline)
+        return read_pipe(self.process.stdout, most, self.deadline)
 
     def status(self) -> int | None:
         with suppress(subprocess.TimeoutExpired):
@@ -65,7 +65,7 @@ def start(job: Mapping[str, Any], limits: Limits, stdin: Any, stdout: Any) -> It
         sizes = {"seconds": limits.seconds, "memory": limits.memory_mib * 2**20}
         order = json.dumps({**job, **sizes, "file_size": _SCRATCH_BYTES}).encode()
         files = [stack.enter_context(holding(order))]
-        command = [_python(), "-S", "-s", "-P", "-B", "-c", _runner(), str(files[0].fileno())]
+        command = [interpreter(), "-S", "-s", "-P", "-B", "-c", _runner(), str(files[0].fileno())]
         folder = report = None
         if limits.sandboxed:
             report = stack.enter_context(holding(b""))
@@ -88,7 +88,8 @@ def start(job: Mapping[str, Any], limits: Limits, stdin: Any, stdout: Any) -> It
         stack.callback(_end, process, report)
         assert process.stderr
         # The runner says this before it looks at the program, so no program can cause its absence.
-        said = _read(process.stderr, 2**16, time.monotonic() + _START_SECONDS, inside.READY) or b""
+        deadline = time.monotonic() + _START_SECONDS
+        said = read_pipe(process.stderr, 2**16, deadline, inside.READY) or b""
         if not said.endswith(inside.READY):
             raise SandboxBroken(said.decode(errors="replace").strip()[-300:] or "it did not answer")
         yield Running(process, time.monotonic() + _CLOCK_FACTOR * limits.seconds)
@@ -104,7 +105,7 @@ def holding(contents: bytes) -> Iterator[IO[bytes]]:
 
 
 def require_sandbox() -> None:
-    if reason := _obstacle(shutil.which("bwrap")):
+    if reason := obstacle(shutil.which("bwrap")):
         raise UsageError(
             f"the sandbox for generated code cannot start: {reason}. To run that code with your "
             "own access to files and the network, use --reward 'code(unsafe_no_sandbox=True)'."
@@ -112,7 +113,8 @@ def require_sandbox() -> None:
 
 
 @cache
-def _obstacle(program: str | None) -> str | None:
+def obstacle(program: str | None) -> str | None:
+    """Why bubblewrap, found at `program`, cannot be used here, and what to do about it."""
     if sys.platform != "linux" or not one_process_filter():
         return "it needs Linux on x86-64 or ARM64"
     if not program:
@@ -124,7 +126,7 @@ def _obstacle(program: str | None) -> str | None:
         return f"{error}. Allow unprivileged user namespaces on this host or container"
 
 
-def _read(pipe: IO[bytes], most: int, deadline: float, until: bytes = b"") -> bytes | None:
+def read_pipe(pipe: IO[bytes], most: int, deadline: float, until: bytes = b"") -> bytes | None:
     poll, text = select.poll(), bytearray()
     poll.register(pipe)
     while len(text) <= most and poll.poll(max(deadline - time.monotonic(), 0) * 1000):
@@ -148,24 +150,41 @@ def _end(process: "subprocess.Popen[bytes]", report: IO[bytes] | None) -> None:
 @cache
 def _bubblewrap(program: str) -> list[str]:
     """Shows the system's libraries and Python's standard one, and nothing else."""
-    library = Path(sysconfig.get_path("stdlib"))
-    shown = [*_SYSTEM, str(library.parent), _python()]
-    hidden = [path for path in (library / "site-packages",) if path.is_dir()]
-    usage = subprocess.run([program, "--help"], capture_output=True, text=True).stdout
     # Before 0.7 a scratch folder cannot be given a size, so there is none to write in.
-    scratch = ["--size", str(_SCRATCH_BYTES), "--tmpfs"] if "--size" in usage else ["--dir"]
+    scratch = (
+        ["--size", str(_SCRATCH_BYTES), "--tmpfs"] if has_option(program, "--size") else ["--dir"]
+    )
     return [
         *(program, "--unshare-all", "--unshare-user", "--uid", "65534", "--gid", "65534"),
         *("--cap-drop", "ALL", "--die-with-parent", "--new-session", "--as-pid-1"),
         *("--hostname", "sandbox", *scratch, "/tmp", "--chdir", "/tmp"),
-        *(word for path in shown for word in ("--ro-bind-try", path, path)),
-        *(word for path in map(str, hidden) for word in ("--tmpfs", path, "--remount-ro", path)),
+        *read_only(*libraries()),
+        *without_packages(),
         *(word for path in _DEVICES for word in ("--dev-bind", path, path)),
         *("--remount-ro", "/"),
     ]
 
 
-def _python() -> str:
+@cache
+def has_option(program: str, option: str) -> bool:
+    return option in subprocess.run([program, "--help"], capture_output=True, text=True).stdout
+
+
+def libraries() -> list[str]:
+    """All that Python needs to start."""
+    return [*_SYSTEM, str(Path(sysconfig.get_path("stdlib")).parent), interpreter()]
+
+
+def read_only(*paths: str) -> list[str]:
+    return [word for path in paths for word in ("--ro-bind-try", path, path)]
+
+
+def without_packages() -> list[str]:
+    path = Path(sysconfig.get_path("stdlib"), "site-packages")
+    return ["--tmpfs", str(path), "--remount-ro", str(path)] if path.is_dir() else []
+
+
+def interpreter() -> str:
     """The interpreter itself, and not a virtual environment's link to it or copy of it."""
     return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 

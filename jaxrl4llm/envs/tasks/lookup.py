@@ -1,0 +1,66 @@
+"""Questions that are answered by searching a corpus."""
+
+import os
+import re
+import unicodedata
+
+from jaxrl4llm.base.errors import UsageError
+from jaxrl4llm.base.records import as_messages
+from jaxrl4llm.base.tool_calls import ToolCall
+from jaxrl4llm.envs.protocol import Row, Start
+from jaxrl4llm.envs.tasks.task import Judged, Task, answers_of, instructed, prompt_of
+from jaxrl4llm.envs.tools import Search, WithTools
+from jaxrl4llm.rewards.extraction import answer_part, final_answers
+
+_INSTRUCTION = (
+    "You may use the search tool. Give your final answer in a few words, between <answer> and "
+    "</answer>."
+)
+_ARTICLES = ("a", "an", "the")
+# A number keeps its sign and its point, so that 1.5 is neither 15 nor -1.5.
+_NUMBER = re.compile(r"((?:(?<!\w)-)?\d+(?:\.\d+)?)")
+
+
+def search_qa(
+    *, corpus: str | os.PathLike[str] = "", results: int = 3, max_calls: int = 5
+) -> WithTools:
+    """The row's question. A reply wins if it gives one of the row's answers and nothing more.
+
+    Args:
+        corpus: A folder of .txt and .md files, or a data file with a column `text` or `contents`.
+        results: How many passages a search shows.
+        max_calls: Of the search tool.
+    """
+    return Task(_Lookup(), [Search(corpus=corpus, results=results)], max_calls)
+
+
+class _Lookup(Judged):
+    def reset(self, seed: int | None = None, row: Row | None = None) -> Start:
+        if not (row and (prompt := prompt_of(row))):
+            raise UsageError("search_qa has no questions; give --data with a prompt and an answer.")
+        self._answers = answers_of(row, "search_qa", spelt_lists=True)
+        self.expert_call = ToolCall("search", {"query": as_messages(prompt)[-1]["content"]})
+        self.expert_reply = f"<answer>{self._answers[0]}</answer>"
+        return Start(instructed(prompt, _INSTRUCTION), {})
+
+    def is_right(self, reply: str) -> bool:
+        accepted = set(map(_normalised, self._answers))
+        if _normalised(answer_part(reply)) in accepted:
+            return True
+        marked = set(map(_normalised, final_answers(reply, words=True)))
+        return bool(marked) and marked <= accepted
+
+
+def _normalised(text: str) -> str:
+    """Without letter case, accents, punctuation and articles, unless nothing else is there."""
+    folded = unicodedata.normalize("NFKD", text).casefold()
+    pieces = _NUMBER.split(re.sub(r"(?<=\d),(?=\d{3}\b)", "", folded))
+    pieces[::2] = ["".join(filter(_counts, piece.replace("-", " "))) for piece in pieces[::2]]
+    words = " ".join(pieces).split()
+    return " ".join([word for word in words if word not in _ARTICLES] or words or folded.split())
+
+
+def _counts(character: str) -> bool:
+    is_accent = "\u0300" <= character <= "\u036f"
+    is_mark = unicodedata.category(character)[0] in "PS" and character not in "+#"
+    return not (is_accent or is_mark)

@@ -1,0 +1,93 @@
+"""What the tasks share: a prompt, some tool calls, and one reply that is judged."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxrl4llm.base.columns import as_value, is_gap
+from jaxrl4llm.base.errors import require
+from jaxrl4llm.base.records import Prompt
+from jaxrl4llm.base.tool_calls import ToolCall, read_calls, write_call
+from jaxrl4llm.data.rows import check_prompt
+from jaxrl4llm.envs.protocol import Row, Start, Step
+from jaxrl4llm.envs.tools import WithTools
+
+
+class Question:
+    """Shows the row's prompt, and ends at the first reply. Something else has to score that."""
+
+    def reset(self, seed: int | None = None, row: Row | None = None) -> Start:
+        prompt = prompt_of(row)
+        require(prompt, "the task has no prompt; give --data whose rows have one.")
+        return Start(prompt or "", {})
+
+    def step(self, action: str) -> Step:
+        return Step("", 0.0, True, False, {})
+
+
+class Judged:
+    """A task without its tools.
+
+    Attributes:
+        expert_call: What an expert would call before replying, where that is known.
+        expert_reply: The reply that then wins.
+    """
+
+    expert_call: ToolCall | None = None
+    expert_reply: str | None = None
+
+    def reset(self, seed: int | None = None, row: Row | None = None) -> Start:
+        raise NotImplementedError
+
+    def is_right(self, reply: str) -> bool:
+        raise NotImplementedError
+
+    def step(self, action: str) -> Step:
+        won = self.is_right(action)
+        return Step("", float(won), True, False, {"success": won})
+
+
+class Task(WithTools):
+    """A task with its tools."""
+
+    def __init__(self, task: Judged, tools: Sequence[Any], max_calls: int) -> None:
+        super().__init__(task, tools, max_calls=max_calls)
+        self._task, self._has_called = task, False
+
+    def reset(self, seed: int | None = None, row: Row | None = None) -> Start:
+        self._has_called = False
+        return super().reset(seed, row)
+
+    def step(self, action: str) -> Step:
+        self._has_called |= self._task.expert_call in read_calls(action).calls
+        step = super().step(action)
+        return step._replace(info={"success": False}) if step.truncated else step
+
+    def expert_action(self) -> str | None:
+        call = self._task.expert_call
+        if call and not self._has_called and self._calls < self._max_calls:
+            return write_call(call)
+        return self._task.expert_reply
+
+
+def prompt_of(row: Row | None) -> Prompt | None:
+    prompt = (row or {}).get("prompt")
+    return None if is_gap(prompt) else check_prompt(prompt, "the row")
+
+
+def instructed(prompt: Prompt, instruction: str) -> Prompt:
+    if isinstance(prompt, str):
+        return f"{prompt}\n\n{instruction}"
+    *earlier, last = prompt
+    return [*earlier, {**last, "content": f"{last['content']}\n\n{instruction}"}]
+
+
+def answers_of(row: Row, name: str, *, spelt_lists: bool = False) -> list[str]:
+    """Any of them will do. With `spelt_lists`, a table's cell may spell a list."""
+    found = row.get("answer")
+    if spelt_lists and isinstance(found, str) and found.startswith(("['", '["')):
+        found = as_value(found)
+    found = found.tolist() if hasattr(found, "tolist") else found  # type: ignore[union-attr]
+    given = found if isinstance(found, list | tuple) else [found]
+    answers = [text for one in given if not is_gap(one) and (text := str(one).strip())]
+    require(answers, f"{name} needs each row's answer; add a column 'answer', and fill it in.")
+    return answers

@@ -1,0 +1,137 @@
+"""A process's connection to an MCP server. It lives on the background event loop."""
+
+import asyncio
+import atexit
+import os
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxrl4llm.base.threads import in_background
+from jaxrl4llm.envs.tools.tool import ToolError, ToolsBroken
+
+_GUARD = str(Path(__file__).with_name("guard.py"))
+_START_SECONDS, _END_SECONDS = 120, 10
+# What the SDK makes of an HTTP error, such as a proxy's 502.
+_HTTP_FAILURES = ("Server returned an error response", "Not Found")
+_CONNECTIONS: dict[object, "Connection"] = {}
+
+
+class Address(NamedTuple):
+    command: str | None
+    folder: str
+    url: str | None
+    key_variable: str | None
+
+
+class _Link:
+    """One attempt. The SDK's client has to be entered and left by the same task."""
+
+    def __init__(self, address: Address) -> None:
+        self.client: Any = None
+        self.tools: list[Any] = []
+        self.reason = "the connection was closed"
+        self.settled, self.lost = asyncio.Event(), asyncio.Event()
+        self.task = asyncio.ensure_future(self._hold(address))
+
+    async def _hold(self, address: Address) -> None:
+        try:
+            async with asyncio.timeout(_START_SECONDS) as limit, _client(address) as client:
+                self.tools = await _all_tools(client)
+                limit.reschedule(None)
+                self.client = client
+                self.settled.set()
+                await self.lost.wait()
+        except Exception as error:
+            cause: BaseException = error
+            while isinstance(cause, BaseExceptionGroup):
+                cause = cause.exceptions[0]
+            self.reason = str(cause) or type(cause).__name__
+        finally:
+            self.lost.set()
+            self.settled.set()
+
+
+class Connection:
+    """Connects at first use, and again after a loss. A call that was lost is not repeated."""
+
+    def __init__(self, address: Address) -> None:
+        self._address, self._owner = address, os.getpid()
+        self._link: _Link | None = None
+        self._links: list[_Link] = []
+        atexit.register(self.close)
+
+    async def tools(self) -> list[Any]:
+        return (await self._connected()).tools
+
+    async def call(self, name: str, arguments: dict[str, Any], seconds: float) -> Any:
+        import mcp
+
+        link = await self._connected()
+        try:
+            return await link.client.call_tool(name, arguments, seconds)
+        except mcp.RequestTimeoutError:
+            raise ToolError(f"no result came within {seconds:g} seconds.") from None
+        except Exception as error:
+            gone = isinstance(error, mcp.ConnectionClosedError | mcp.SessionNotFoundError)
+            if not (gone or link.lost.is_set() or str(error) in _HTTP_FAILURES):
+                raise ToolError(str(error)) from error
+            if str(error) not in _HTTP_FAILURES:  # The other episodes' calls may yet succeed.
+                link.lost.set()
+            raise self._broken(f"failed during a call ({error})") from error
+
+    def close(self) -> None:
+        if os.getpid() == self._owner and self._links:
+            with suppress(TimeoutError):
+                in_background(self._close()).result(_END_SECONDS)
+
+    async def _close(self) -> None:
+        for link in self._links:
+            link.lost.set()
+        await asyncio.wait([link.task for link in self._links])
+
+    async def _connected(self) -> _Link:
+        if not self._link or self._link.lost.is_set():
+            self._link = _Link(self._address)
+            self._links = [*(link for link in self._links if not link.task.done()), self._link]
+        link = self._link
+        await link.settled.wait()
+        if not link.client:
+            raise self._broken(f"cannot be reached ({link.reason})")
+        return link
+
+    def _broken(self, what: str) -> ToolsBroken:
+        return ToolsBroken(f"the MCP server {self._address.command or self._address.url!r} {what}")
+
+
+def connection(address: Address) -> Connection:
+    key = (os.getpid(), address)
+    return _CONNECTIONS.get(key) or _CONNECTIONS.setdefault(key, Connection(address))
+
+
+def _client(address: Address) -> Any:
+    import mcp
+    from mcp.client.oauth import BearerAuth
+
+    if address.url:
+        key = os.environ.get(address.key_variable or "", "").strip()
+        return mcp.Client(address.url, auth=BearerAuth(key) if key else None)
+    server = mcp.StdioServerParameters(
+        command=sys.executable,
+        args=["-I", "-S", _GUARD, str(os.getpid()), *shlex.split(address.command or "")],
+        env=os.environ | {"JAX_PLATFORMS": "cpu"},  # The accelerator is the trainer's.
+        cwd=address.folder,
+    )
+    # A notebook's `sys.stderr` is no file that a process could be given.
+    return mcp.Client(mcp.stdio_client(server, errlog=sys.__stderr__ or sys.stderr))
+
+
+async def _all_tools(client: Any) -> list[Any]:
+    page = await client.list_tools()
+    tools = list(page.tools)
+    while page.next_cursor:
+        page = await client.list_tools(cursor=page.next_cursor)
+        tools += page.tools
+    return tools

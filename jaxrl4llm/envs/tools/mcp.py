@@ -1,0 +1,113 @@
+"""The tools of an MCP server, through the official SDK."""
+
+import importlib
+import json
+import os
+import shlex
+import shutil
+from functools import partial
+from typing import Any
+
+from jaxrl4llm.base.errors import UsageError, require
+from jaxrl4llm.base.threads import in_background
+from jaxrl4llm.envs.sandbox.box import check_seconds
+from jaxrl4llm.envs.tools.connection import Address, connection
+from jaxrl4llm.envs.tools.tool import Tool, ToolError
+from jaxrl4llm.rewards.endpoint import check_url
+
+
+class Mcp:
+    """A server's tools. A process's episodes share one connection, and so the server's state.
+
+    Args:
+        command: Starts a server that speaks on its standard input and output.
+        folder: Where that runs. By default, the present one.
+        url: Or the address of one that speaks streamable HTTP.
+        key_variable: The environment variable that holds its bearer token.
+        seconds: For one call.
+    """
+
+    def __init__(
+        self,
+        *,
+        command: str | None = None,
+        folder: str | None = None,
+        url: str | None = None,
+        key_variable: str | None = None,
+        seconds: float = 60,
+    ) -> None:
+        require(
+            bool(command) != bool(url),
+            "mcp needs either a command or a url, as in mcp(command='python server.py').",
+        )
+        check_seconds("mcp", seconds)
+        folder = os.path.abspath(os.path.expanduser(folder or ".")) if command else ""
+        if url:
+            _check_url(url, key_variable)
+        else:
+            _check_command(command or "", folder)
+        self._address, self._seconds = Address(command, folder, url, key_variable), seconds
+
+    def tools(self) -> list[Tool]:
+        _import_sdk()
+        found = in_background(connection(self._address).tools()).result()
+        return [
+            Tool(one.name, one.description or "", one.input_schema, partial(self._call, one.name))
+            for one in found
+        ]
+
+    def close(self) -> None:
+        """The connection stays for other episodes, and ends with the process."""
+
+    async def _call(self, name: str, arguments: dict[str, Any]) -> str:
+        result = await connection(self._address).call(name, arguments, self._seconds)
+        text = "\n".join(map(_as_text, result.content))
+        if not text and result.structured_content is not None:
+            text = json.dumps(result.structured_content, ensure_ascii=False)
+        if result.is_error:
+            raise ToolError(text)
+        return text or "Done."
+
+
+def words_of(command: str) -> list[str]:
+    try:
+        return shlex.split(command)
+    except ValueError as error:
+        raise UsageError(f"cannot read the command {command!r} ({error}); repair it.") from error
+
+
+def _check_command(command: str, folder: str) -> None:
+    require(os.path.isdir(folder), f"mcp's folder {folder} does not exist; give one that does.")
+    program = next(iter(words_of(command)), "")
+    require(
+        shutil.which(os.path.join(folder, program) if os.sep in program else program),
+        f"mcp's command starts with {program!r}, which is no program here; install it, or give its "
+        "whole path.",
+    )
+
+
+def _check_url(url: str, key_variable: str | None) -> None:
+    try:
+        check_url(url)
+    except UsageError as error:
+        raise UsageError(str(error).replace("a reward's", "mcp's")) from None
+    require(
+        not key_variable or os.environ.get(key_variable),
+        f"${key_variable} is not set; put the MCP server's key in it.",
+    )
+
+
+def _import_sdk() -> None:
+    """Here, since importing on the event loop would hold up every episode."""
+    try:
+        importlib.import_module("mcp.client.oauth")
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            "MCP tools need another package; run `pip install 'mcp>=2.4'`, or install jaxrl4llm "
+            "with its extra `mcp`."
+        ) from error
+
+
+def _as_text(block: Any) -> str:
+    text = getattr(getattr(block, "resource", block), "text", None)
+    return text if text is not None else f"[{block.type} that cannot be shown]"
