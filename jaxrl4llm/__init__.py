@@ -4,8 +4,9 @@ The names below, and the modules `losses`, `advantages`, `algorithms`, `envs` an
 public interface. Each is imported on first use, so that the losses need only JAX and chex.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from jaxrl4llm.base.lazy import lazy_names
 
 if TYPE_CHECKING:
     from jaxrl4llm.agents.settings import Interaction
@@ -78,16 +79,4 @@ _HOMES = {
     "rollout.sizing": "Rollout",
 }
 _MODULES = ("advantages", "algorithms", "envs", "losses", "rewards")
-
-
-def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        return importlib.import_module(f"{__name__}.{name}")
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return [*__all__, *_MODULES]
+__getattr__, __dir__ = lazy_names(__name__, _HOMES, _MODULES)

@@ -14,9 +14,8 @@ import psutil
 import pytest
 
 from jaxrl4llm.base.calling import FileFunction
-from jaxrl4llm.base.errors import UsageError
+from jaxrl4llm.base.errors import EnvFailed, UsageError
 from jaxrl4llm.base.threads import on_new_thread
-from jaxrl4llm.envs.forked import EnvFailed
 from jaxrl4llm.envs.forking import ForkServer
 from jaxrl4llm.envs.protocol import BadResult
 

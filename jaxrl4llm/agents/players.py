@@ -130,7 +130,8 @@ async def _take_turns(episode: Episode, env: Hosted, task: Task, script: Script)
 
 async def _expert_reply(env: Hosted, task: Task, turn: int) -> str | None:
     """From the row's column `expert`, or else from the environment."""
-    if is_gap(listed := task.row.get("expert")):
+    listed: Any = task.row.get("expert")
+    if is_gap(listed):
         reply: str | None = await env.call("expert_action")
         return reply
     replies = as_value(listed) if isinstance(listed, str) else list(listed)

@@ -99,7 +99,7 @@ def _read(recipes: Sequence[str], flags: Mapping[str, Any], bindings: Sequence[s
 def _make_paths_absolute() -> None:
     """So that `config.gin` means the same files from any folder."""
     file, model = partial(_absolute, None), partial(_absolute, "@")
-    fixes = {
+    fixes: dict[str, Callable[[str], str]] = {
         "Critics.model": model,
         "Evaluation.data": file,
         "Palette.data": file,

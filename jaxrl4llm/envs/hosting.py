@@ -72,7 +72,7 @@ class Hosted:
     def _perform(self, method: str, arguments: Any) -> Any:
         try:
             if method == "close":
-                return self._env and self._env.close()
+                return self._env.close() if self._env else None
             self._env = self._env or Wrapper(self._make())
             return getattr(self._env, method)(*arguments)
         except (SystemExit, KeyboardInterrupt, StopIteration, asyncio.CancelledError) as error:

@@ -110,7 +110,7 @@ def _whole(batch: Batch, reply: int) -> np.ndarray:
 
 def _strands(batch: Batch, replies: list[int], most: int) -> list[_Strand]:
     strands: list[_Strand] = []
-    of_episode = defaultdict(list)
+    of_episode = defaultdict[int, list[int]](list)
     for reply in sorted(replies, key=batch.turn_ids.__getitem__):
         start, end = batch.prompt_lengths[reply], len(_whole(batch, reply))
         earlier = of_episode[batch.episode_ids[reply]]

@@ -42,9 +42,9 @@ class Health:
         if self._bad_rewards[domain] >= self._patience:
             culprit, victims = _words(groups)
             raise RunFailed(
-                f"the {culprit}{domain and f' of {domain}'} failed on half or more of the {victims} for "
-                f"{self._patience} steps in a row ({commonest_error(groups)}). Repair "
-                f"it{self._or_wait}."
+                f"the {culprit}{domain and f' of {domain}'} failed on half or more of the "
+                f"{victims} for {self._patience} steps in a row ({commonest_error(groups)}). "
+                f"Repair it{self._or_wait}."
             )
 
 
@@ -53,8 +53,8 @@ def reward_warning(groups: Sequence[Group]) -> str | None:
     if not (failed := sum(episode.reward is None for episode in episodes)):
         return None
     return (
-        f"warning: {failed} of {len(episodes)} {_words(groups)[1]} got no reward and were left out: "
-        f"{commonest_error(groups)!s:.300}"
+        f"warning: {failed} of {len(episodes)} {_words(groups)[1]} got no reward and were left "
+        f"out: {commonest_error(groups)!s:.300}"
     )
 
 

@@ -65,7 +65,7 @@ def _supply(
     )
     held_out = [task for d in domains if d.held_out for task in as_tasks(d.held_out, d.name)]
 
-    def interactions(model: Model, **sizes: int) -> tuple[Sampler, Interactions]:
+    def interactions(model: Model, **sizes: Any) -> tuple[Sampler, Interactions]:
         scorer.load_judges()
         sampler = Sampler(model, rollout=run.rollout, **work | sizes)
         speaker = company.speaker(sampler, model.tokenizer, longest)

@@ -30,7 +30,7 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else error
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise UsageError(
             f"cannot listen on {host}:{port} ({reason}); choose another --port, or 0 for any that "
             "is free, and an address of this machine."
