@@ -215,7 +215,7 @@ def test_a_pool_keeps_to_its_cap_and_hands_out_only_clean_sandboxes():
             return box.run(f"echo $x; ls; x=1; touch {number}").output
 
     with SandboxPool(most=3, ahead=1) as pool:
-        pool.take().stop()
+        pool.take().stop(), pool.take().stop()
         eventually(lambda: len(pool._ready) == 1)
         with ThreadPoolExecutor(12) as threads:
             assert list(threads.map(episode, range(12))) == ["\n"] * 12

@@ -7,8 +7,9 @@ import pytest
 from jaxrl4llm import UsageError
 from jaxrl4llm.envs.tasks import Question, arithmetic, chores, maths, search_qa, terminal
 from tests.support import needs_sandbox
-from tests.test_tools import call, result
+from tests.test_tools import call, result, tidied  # noqa: F401
 
+pytestmark = pytest.mark.usefixtures("tidied")
 TASK = {"prompt": "Make done.", "test": "cat done | grep -q yes", "solution": "echo yes > done"}
 WON, LOST = ((1, True, False, {"success": True}), (0, True, False, {"success": False}))
 

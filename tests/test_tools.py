@@ -24,15 +24,16 @@ from jaxrl4llm.envs.tools import (
     Shell,
     ToolsBroken,
     WithTools,
+    close_shared,
     find_tools,
     search,
     with_absolute_paths,
 )
-from jaxrl4llm.envs.tools.connection import connection
 from jaxrl4llm.envs.tools.corpus import Passage, read_passages
 from tests.support import ROOT, needs_sandbox
 from tests.test_sandboxes import eventually, have_ended
 
+pytestmark = pytest.mark.usefixtures("tidied")
 ROW = {"prompt": "Well?"}
 SERVER = '''
 import asyncio, os, sys
@@ -59,6 +60,12 @@ def die() -> None:
 
 server.run("streamable-http", port=int(sys.argv[1])) if sys.argv[1:] else server.run()
 '''
+
+
+@pytest.fixture(scope="module")
+def tidied():
+    yield
+    close_shared()
 
 
 def call(name, /, **arguments):
@@ -227,6 +234,8 @@ def test_python_and_the_shell_share_an_episodes_sandbox_and_no_others():
     second._own[0].lease.sandbox.stop()
     with pytest.raises(SandboxBroken):
         second.step(call("python", code="1"))
+    close_shared()
+    assert "bwrap" not in [child.name() for child in psutil.Process().children()]
 
 
 def test_scores_follow_bm25():
@@ -359,7 +368,7 @@ def test_an_mcp_server_is_shared_restarted_and_ended(folder, monkeypatch):
         env.step(call("die"))
     second = psutil.Process(int(result(env, "pid")))
     processes = [second, second.parent()]
-    connection(factory()[0]._address).close()
+    close_shared()
     assert not any(p.is_running() for p in processes) and not psutil.pid_exists(int(first))
 
 

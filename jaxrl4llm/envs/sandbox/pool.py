@@ -35,7 +35,8 @@ class SandboxPool:
     Args:
         most: Sandboxes at once, with those started ahead. By default, what half of the process's
             file descriptors and the machine's memory allow.
-        ahead: How many are kept ready, once the first has been taken.
+        ahead: How many are kept ready, from the second that is taken. A process that runs one
+            episode then starts no more than it needs.
         limits: Those of `Sandbox`.
     """
 
@@ -49,7 +50,7 @@ class SandboxPool:
         self._ready: list[Sandbox] = []
         self._all: weakref.WeakSet[Sandbox] = weakref.WeakSet()
         self._filler: threading.Thread | None = None
-        self._closed = False
+        self._closed, self._taken = False, 0
 
     def __enter__(self) -> Self:
         return self
@@ -70,7 +71,8 @@ class SandboxPool:
             self._places.free -= sandbox is None
         sandbox = sandbox or self._start()
         with self._places.changed:
-            if not self._filler and self._wants_more():
+            self._taken += 1
+            if self._taken > 1 and not self._filler and self._wants_more():
                 self._filler = threading.Thread(target=self._fill, daemon=True)
                 self._filler.start()
         if snapshot:
@@ -151,4 +153,10 @@ class Lease:
             self._sandbox.stop()
 
 
-_POOLS: dict[object, SandboxPool] = {}
+def close_pools() -> None:
+    """Those that leases draw on. The next lease starts another."""
+    for key in [key for key in list(_POOLS) if key[0] == os.getpid()]:
+        _POOLS.pop(key).close()
+
+
+_POOLS: dict[tuple[int, object], SandboxPool] = {}

@@ -111,6 +111,11 @@ def connection(address: Address) -> Connection:
     return _CONNECTIONS.get(key) or _CONNECTIONS.setdefault(key, Connection(address))
 
 
+def close_connections() -> None:
+    for one in list(_CONNECTIONS.values()):
+        one.close()
+
+
 def _client(address: Address) -> Any:
     import mcp
     from mcp.client.oauth import BearerAuth

@@ -11,6 +11,8 @@ from jaxrl4llm.base.calling import FileFunction
 from jaxrl4llm.base.errors import UsageError, require, unknown
 from jaxrl4llm.base.places import in_bucket
 from jaxrl4llm.envs.protocol import Wrapper
+from jaxrl4llm.envs.sandbox.pool import close_pools
+from jaxrl4llm.envs.tools.connection import close_connections
 from jaxrl4llm.envs.tools.functions import tools_of
 from jaxrl4llm.envs.tools.mcp import Mcp, words_of
 from jaxrl4llm.envs.tools.sandboxed import Python, Shell
@@ -44,6 +46,12 @@ def find_tools(specs: Sequence[str | Callable[..., Any] | Toolkit]) -> Callable[
             if isinstance(one, Toolkit):
                 Wrapper(one).close()  # type: ignore[arg-type]  # Waits for one that is async.
     return factory
+
+
+def close_shared() -> None:
+    """Ends the tools' sandboxes and MCP servers now, and not at exit. Later use starts new ones."""
+    close_pools()
+    close_connections()
 
 
 def with_absolute_paths(spec: str) -> str:
