@@ -2,64 +2,87 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jaxrl4llm
-from experiments import running_sums, summary
+from experiments import guessing, running_sums, summary
 
-# Each recipe as it is shipped, but for what a three-layer model and a 16-token reply require.
-METHODS = {
-    "grpo": [],
-    "lite_ppo": [],
-    "ppo": ["critic_learning_rate = 1e-3"],
-    "asyppo": ["critic_learning_rate = 1e-3", "Critics.layers = 2"],
-    "attention_coupled": ["attention_scores.nearest = 2"],
-    "palette": [],
+
+class Study(NamedTuple):
+    """Each method is its recipes, with the bindings that so small a model requires."""
+
+    pretrain: Callable[[Path, int], Path]
+    flags: Callable[[Path], dict[str, Any]]
+    methods: dict[str, list[str]]
+    steps: int
+    examples: int
+
+
+_CRITIC = "critic_learning_rate = 1e-3"
+STUDIES = {
+    "methods": Study(
+        running_sums.pretrain,
+        lambda out: {
+            "data": out / "train.jsonl",
+            "eval_data": out / "test.jsonl",
+            "reward": "exact",
+            "max_new_tokens": running_sums.REPLY_TOKENS,
+        },
+        {
+            "grpo": [],
+            "lite_ppo": [],
+            "ppo": [_CRITIC],
+            "asyppo": [_CRITIC, "Critics.layers = 2"],
+            "attention_coupled": ["attention_scores.nearest = 2"],
+            "palette": [],
+        },
+        steps=40,
+        examples=512,
+    ),
+    "agents": Study(
+        guessing.pretrain,
+        lambda out: {"env": guessing.Guessing, "max_new_tokens": 2, "max_turns": guessing.TURNS},
+        {"starpo": [], "rebn": [], "gigpo": [], "ipa": [], "ppo": [_CRITIC]},
+        steps=60,
+        examples=512,
+    ),
 }
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/comparison"))
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("study", nargs="?", choices=STUDIES, default="methods")
+    parser.add_argument("--out", type=Path, help="by default runs/comparison-STUDY")
+    parser.add_argument("--methods", nargs="+")
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int)
     parser.add_argument("--lr", type=float, default=3e-4)
     parser.add_argument("--pretraining-steps", type=int, default=600)
     options = parser.parse_args(argv)
+    study = STUDIES[options.study]
     if options.seeds < 2:
         parser.error("an interval needs --seeds of 2 or more")
+    if not set(methods := options.methods or study.methods) <= study.methods.keys():
+        parser.error(f"choose --methods among {', '.join(study.methods)}")
 
-    out = options.out
+    out = options.out or Path(f"runs/comparison-{options.study}")
     out.mkdir(parents=True, exist_ok=True)
-    running_sums.write_data(out)
-    start = running_sums.pretrain(out, options.pretraining_steps)
-    curves = {
-        method: [_curve(method, seed, start, options) for seed in range(options.seeds)]
-        for method in options.methods
-    }
+    steps = options.steps or study.steps
+    flags = study.flags(out) | {"steps": steps, "eval_every": max(steps // 5, 1), "save_every": 0}
+    flags |= {"model": study.pretrain(out, options.pretraining_steps), "lr": options.lr}
+
+    def curve(method: str, seed: int) -> summary.Curve:
+        bindings = [*study.methods[method], f"Evaluation.examples = {study.examples}"]
+        folder = out / f"{method.replace(' ', '-')}-{seed}"
+        run = jaxrl4llm.train(*method.split(), **flags, seed=seed, bindings=bindings, out=folder)
+        return {result["step"]: result["reward"] for result in run.evaluations}
+
+    curves = {method: [curve(method, seed) for seed in range(options.seeds)] for method in methods}
     (out / "curves.json").write_text(json.dumps(curves))
     summary.plot(curves, out / "comparison.svg")
     print(summary.table(curves))
-
-
-def _curve(method: str, seed: int, start: Path, options: argparse.Namespace) -> summary.Curve:
-    run = jaxrl4llm.train(
-        method,
-        model=start,
-        data=options.out / "train.jsonl",
-        eval_data=options.out / "test.jsonl",
-        reward="exact",
-        max_new_tokens=running_sums.REPLY_TOKENS,
-        steps=options.steps,
-        lr=options.lr,
-        seed=seed,
-        eval_every=max(options.steps // 5, 1),
-        save_every=0,
-        bindings=[*METHODS[method], "Evaluation.examples = None"],
-        out=options.out / f"{method}-{seed}",
-    )
-    return {result["step"]: result["reward"] for result in run.evaluations}
 
 
 if __name__ == "__main__":

@@ -133,7 +133,13 @@ class Tokenizer:
     @cached_property
     def _token_starts(self) -> list[re.Pattern[str]]:
         """The first character of each special token, and of each added token that is no space."""
-        known = self._codec.get_added_tokens_decoder().values()
+        codec = self._codec  # The method became a property in tokenizers 1.0.
+        by_id = (
+            codec.added_tokens
+            if hasattr(codec, "added_tokens")
+            else codec.get_added_tokens_decoder()
+        )
+        known = by_id.values()
         special = {self._decode([token]) for token in self.stop_ids}
         special |= {token.content for token in known if token.special}
         added = {token.content for token in known if token.content.strip()}

@@ -77,6 +77,11 @@ def test_a_program_sees_no_files_secrets_or_network(tmp_path, monkeypatch):
         assert code(f"{setup}; print(1)", [{"output": "1"}], unsafe_no_sandbox=True) == 1
 
 
+def test_a_program_changes_the_mode_of_no_file():
+    setup = "import os; open('own', 'w').close()"
+    assert prints_true("True", setup) and not prints_true("True", f"{setup}; os.chmod('own', 0)")
+
+
 @pytest.mark.parametrize(
     "cheat",
     [

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import jaxrl4llm
-from experiments import running_sums, summary
-from experiments.compare import METHODS
+from experiments import guessing, running_sums, scratch, summary
+from experiments.compare import STUDIES
 from jaxrl4llm.config.build import build_run
 from tests.support import ONE_DEVICE, ROOT, read_lines
 
@@ -25,7 +25,7 @@ def test_the_task_is_as_described_and_its_model_reads_it(tmp_path, monkeypatch):
     )
     assert len({row["prompt"] for split in rows.values() for row in split}) == 8512
 
-    running_sums.write_untrained(tmp_path)
+    scratch.write_untrained(tmp_path, running_sums.SYMBOLS)
     tokenizer = jaxrl4llm.load(tmp_path / "untrained", mesh=ONE_DEVICE).model.tokenizer
     tokens = tokenizer.encode_reply(answer := rows["test"][0]["answer"])
     assert (len(tokens), tokenizer.decode_reply(tokens)) == (running_sums.REPLY_TOKENS, answer)
@@ -34,8 +34,25 @@ def test_the_task_is_as_described_and_its_model_reads_it(tmp_path, monkeypatch):
 def test_the_settings_build():
     schedule = "warmup_cosine_decay_schedule.decay_steps = 99"
     assert build_run([str(ROOT / "experiments/pretraining.gin")], {}, [schedule])[0].prompts == 48
-    for method, bindings in METHODS.items():
-        assert build_run([method], {}, bindings)[0].algorithm.terms
+    for method, bindings in (pair for study in STUDIES.values() for pair in study.methods.items()):
+        assert build_run(method.split(), {}, bindings)[0].algorithm.terms
+
+
+def test_halving_always_wins_and_the_teacher_as_often_as_chance_allows():
+    def teacher_wins(span, turns):
+        rest = (side * teacher_wins(side, turns - 1) for side in range(1, span) if turns > 1)
+        return 1 / span + 2 * sum(rest) / span**2
+
+    def reward(seed, replies):
+        (game := guessing.Guessing()).reset(seed)
+        for reply in replies(game):
+            if (step := game.step(reply))[2] or step[3]:
+                return step[1]
+
+    assert all(reward(seed, lambda game: iter(game.expert_action, None)) for seed in range(99))
+    chats = [[m["content"] for m in guessing.demonstration(seed)[1::2]] for seed in range(2000)]
+    wins = [reward(seed, lambda game, chat=chat: chat) for seed, chat in enumerate(chats)]
+    assert np.mean(wins) == pytest.approx(teacher_wins(15, 4), abs=0.03)
 
 
 def test_intervals_are_students_and_differences_are_paired(tmp_path):

@@ -15,6 +15,15 @@ TEMPLATE = (
     "{{ m.role[0] }}:{% generation %}{{ m.content }}{% endgeneration %}<end>{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
+# Like Qwen3's, it describes tools and drops the reasoning of earlier turns.
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}"
+    "{{ m.role[0] }}:{{ m.content.split('</think>')[-1] }}"
+    "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}"
+    "<end>{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
+# The chat model's one merge. It takes the place of a byte that UTF-8 never has.
+AB = 255
 CONFIG = {
     "model_type": "llama",
     "vocab_size": 272,
@@ -97,6 +106,18 @@ def write_model(folder, **changes):
     for name, contents in files.items():
         (folder / name).write_text(json.dumps(contents))
     save_file(tensors(config), folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def write_chat_model(folder, **changes):
+    """Its tokenizer has two ways to spell "ab", and encodes only one."""
+    write_model(folder, **changes)
+    tokenizer, settings = _tokenizer(), {"bos_token": "<s>", "eos_token": "</s>"}
+    tokenizer["model"]["vocab"]["ab"] = tokenizer["model"]["vocab"].pop(chr(AB))
+    tokenizer["model"]["merges"] = [["a", "b"]]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    settings["chat_template"] = CHAT_TEMPLATE
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 
 

@@ -17,6 +17,7 @@ from jaxrl4llm.base.threads import in_background
 from jaxrl4llm.data.domains import Domain
 from jaxrl4llm.data.examples import Examples
 from jaxrl4llm.data.tasks import converted
+from jaxrl4llm.envs.tools import close_shared
 from jaxrl4llm.loop.scoring import RunScorer
 from jaxrl4llm.models.tokenizer import Tokenizer
 from jaxrl4llm.rollout.desk import Desk
@@ -47,6 +48,7 @@ class Company:
         self._settings, self._cleanup, self._agent = settings, cleanup, None
         players: dict[str, Player] = {}
         guided = []
+        cleanup.callback(close_shared)
         if agent is not None:
             from jaxrl4llm.agents.outside import AgentPlayer
 

@@ -11,10 +11,12 @@ import struct
 # For each machine: the audit architecture, `clone`, and `fork`, `vfork`, `prctl`, `unshare`,
 # `memfd_create`, `memfd_secret`, `shmget`, `msgget`, `io_uring_setup` and `socket`, where it has
 # them. Those make processes, let one outlive us, or hold memory that no limit counts.
-_MACHINES = {
+_MACHINES: dict[str, tuple[int, int, tuple[int, ...]]] = {
     "x86_64": (0xC000003E, 56, (57, 58, 157, 272, 319, 447, 29, 68, 425, 41)),
     "aarch64": (0xC00000B7, 220, (167, 97, 279, 447, 194, 186, 425, 198)),
 }
+# The kinds of `chmod` and `setxattr`. Under root, a program owns the devices that it is shown.
+_MODES = {"x86_64": (90, 91, 268, 452, 188, 189, 190, 463), "aarch64": (52, 53, 452, 5, 6, 7, 463)}
 _CLONE3, _CLONE_THREAD, _X32_CALLS = 435, 0x10000, 0x40000000
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
 _NUMBER, _ARCHITECTURE, _FIRST_ARGUMENT = 0, 4, 16
@@ -26,6 +28,7 @@ def one_process_filter() -> bytes | None:
     if platform.machine() not in _MACHINES:
         return None
     architecture, clone, denied = _MACHINES[platform.machine()]
+    denied += _MODES[platform.machine()]
     deny = (_RETURN, 0, 0, _FAIL_WITH | errno.EPERM)
     # An instruction is (operation, steps to skip if true, steps to skip if false, operand).
     program = [

@@ -12,10 +12,14 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
+import jaxrl4llm
 from jaxrl4llm.base.errors import UsageError
 from jaxrl4llm.base.extras import import_gem
 from jaxrl4llm.envs.forking import ForkServer
 from jaxrl4llm.envs.gem import GemEnv, load_gem
+from jaxrl4llm.envs.protocol import framed
+from tests import tiny
+from tests.support import ONE_DEVICE, read_lines
 
 GUESS, TILES, SUMS = "game:GuessTheNumber-v0-easy", "game:Game2048-v0-easy", "rg:chain_sum"
 IDS = [TILES, "game:Sokoban-v0-easy", "game:Sudoku-v0-random", "game:Minesweeper-v0-easy", SUMS]
@@ -127,3 +131,27 @@ def test_importing_it_prints_nothing_and_leaves_logging_alone():
         "print(logging.root.level, logging.root.handlers)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "30 []\n"
+
+
+@pytest.mark.parametrize("id", [GUESS, "game:Sokoban-v0-easy", SUMS])
+def test_gems_environments_train_unchanged(id, tmp_path):
+    model = tiny.write_model(tmp_path / "model", max_position_embeddings=2048)
+    sizes = {"prompts": 2, "samples": 2, "max_new_tokens": 8, "max_turns": 2, "eval_every": 0}
+    run = jaxrl4llm.train(
+        "rebn",
+        model=model,
+        env=f"gem:{id}",
+        steps=1,
+        mesh=ONE_DEVICE,
+        **sizes,
+        out=tmp_path / "run",
+    )
+    (step,), lines = run.metrics, read_lines(tmp_path / "run/samples/000001.jsonl")
+    assert not step["episodes"]["error"] and step["updates"] == 1 and step["logp_gap"] < 1e-4
+    for line in lines:
+        env = GemEnv(id)
+        shown = framed(*env.reset(line["example"]))
+        for turn in line["turns"]:
+            observation, reward, *_, info = env.step(turn["completion"])
+            assert (turn["observation"], turn["reward"]) == (shown, reward)
+            shown = framed(observation, info)

@@ -1,0 +1,60 @@
+"""Guess the number, in few tokens, and a small model that has learned it from a careless teacher.
+
+The prompt `f-t` gives the range, and each guess is answered with `>` or `<`. Halving always wins
+within the four turns. The teacher guesses at random among the numbers that are still possible.
+"""
+
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+from experiments.scratch import pretrained
+from jaxrl4llm import envs
+
+NUMBERS, SPAN, TURNS, DEMONSTRATIONS = 24, 15, 4, 20_000
+# A letter stands for each number, so that a guess is one token.
+LETTERS = "abcdefghijklmnopqrstuvwx"
+SYMBOLS = [*LETTERS, *"-<>?:", "</s>"]
+TEMPLATE = (
+    "{% for m in messages %}{{ m.content }}{{ ':' if m.role == 'user' else '</s>' }}{% endfor %}"
+)
+
+
+class Guessing:
+    """The built-in game, with its words taken out."""
+
+    def reset(self, seed: int) -> tuple[str, dict[str, Any]]:
+        low = random.Random(seed).randrange(NUMBERS - SPAN + 1)
+        self._game = envs.GuessTheNumber(low=low, high=low + SPAN - 1, turns=TURNS)
+        return f"{LETTERS[low]}-{LETTERS[low + SPAN - 1]}", self._game.reset(seed).info
+
+    def step(self, action: str) -> tuple[Any, ...]:
+        guess = str(LETTERS.index(action)) if len(action) == 1 and action in LETTERS else ""
+        said, *rest = self._game.step(guess)
+        return (">" if "too low" in said else "<" if "too high" in said else "?", *rest)
+
+    def expert_action(self) -> str:
+        return LETTERS[int(self._game.expert_action().removeprefix("\\boxed{")[:-1])]
+
+
+def demonstration(seed: int) -> list[dict[str, str]]:
+    game, dice, chat = Guessing(), random.Random(-seed - 1), []
+    said, over = game.reset(seed)[0], False
+    low, high = map(LETTERS.index, said.split("-"))
+    while not over:
+        guess = dice.randint(low, high)
+        chat += [
+            {"role": "user", "content": said},
+            {"role": "assistant", "content": LETTERS[guess]},
+        ]
+        said, _, won, truncated, _ = game.step(LETTERS[guess])
+        low, high = (guess + 1, high) if said == ">" else (low, guess - 1)
+        over = won or truncated
+    return chat
+
+
+def pretrain(folder: Path, steps: int) -> Path:
+    lines = [json.dumps({"messages": demonstration(seed)}) for seed in range(DEMONSTRATIONS)]
+    (folder / "demonstrations.jsonl").write_text("\n".join(lines))
+    return pretrained(folder, steps, SYMBOLS, TEMPLATE)

@@ -1,0 +1,65 @@
+"""A three-layer model, trained from nothing on a task's demonstrations."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jaxrl4llm
+from jaxrl4llm.models.model import describe_model
+from jaxrl4llm.sharding.placement import place
+
+_CONFIG = {
+    "model_type": "llama",
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 64,
+    "rope_theta": 100.0,
+}
+
+
+def pretrained(folder: Path, steps: int, symbols: Sequence[str], template: str = "") -> Path:
+    """Returns the run folder of the model that every method starts from."""
+    if not (folder / "untrained").exists():
+        write_untrained(folder, symbols, template)
+    run = jaxrl4llm.train(
+        Path(__file__).with_name("pretraining.gin"),
+        model=folder / "untrained",
+        data=folder / "demonstrations.jsonl",
+        steps=steps,
+        bindings=f"optax.warmup_cosine_decay_schedule.decay_steps = {steps + 21}",
+        out=folder / "pretrained",
+    )
+    return run.path
+
+
+def write_untrained(folder: Path, symbols: Sequence[str], template: str = "") -> None:
+    """The last symbol ends a reply."""
+    description = folder / "description"
+    description.mkdir(exist_ok=True)
+    vocabulary = {symbol: n for n, symbol in enumerate(symbols)}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    ids = {"vocab_size": len(symbols), "eos_token_id": len(symbols) - 1}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": len(symbols) - 1, "content": symbols[-1], "special": True, **flags}
+        ],
+        "decoder": {"type": "Fuse"},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+    }
+    (description / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (description / "config.json").write_text(json.dumps(_CONFIG | ids))
+    (description / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    model, random = describe_model(description, place()), np.random.RandomState(0)
+
+    def initial(path: tuple[object, ...], leaf: jax.ShapeDtypeStruct) -> np.ndarray:
+        is_norm = "norm" in jax.tree_util.keystr(path)
+        return np.ones(leaf.shape) if is_norm else random.normal(0, 0.06, leaf.shape)
+
+    params = jax.tree.map_with_path(initial, model.decoder.shapes())
+    jaxrl4llm.Policy(model, params).export(folder / "untrained")

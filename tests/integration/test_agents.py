@@ -1,0 +1,186 @@
+"""Episodes in processes of their own: outside agents, unreliable environments, and `serve`."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from unittest import mock
+
+import openai
+import psutil
+import pytest
+
+import jaxrl4llm
+from jaxrl4llm import Learner, RunFailed
+from jaxrl4llm.cli.main import main
+from tests import tiny, toy_envs
+from tests.integration.launching import loopback_only, statuses, two_hosts
+from tests.support import ONE_DEVICE, as_arguments, read_lines, write_rows
+
+pytestmark = loopback_only
+# It knows nothing of the trainer. Its third call drops the first exchange from its history.
+AGENT = """
+import sys
+from openai import OpenAI
+
+client, messages = OpenAI(), [{"role": "user", "content": sys.argv[1]}]
+for turn in range(3):
+    options = {"model": "gpt", "messages": messages[2 * (turn == 2):], "temperature": 0}
+    if turn == 1:
+        chunks = client.chat.completions.create(**options, stream=True)
+        reply = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    else:
+        reply = client.chat.completions.create(**options).choices[0].message.content
+    messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": "ab"}]
+print("final", sys.argv[1])
+"""
+# Quicker to start. Its row says what it does.
+BARE = """
+import json, os, pathlib, subprocess, sys, time, urllib.request
+
+def call():
+    body = json.dumps({"messages": [{"role": "user", "content": "hi"}]}).encode()
+    key = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+    url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+    urllib.request.urlopen(urllib.request.Request(url, body, key))
+
+def pay(text):
+    pathlib.Path(os.environ["JAXRL4LLM_REWARD"]).write_text(text)
+
+exec(json.load(open(os.environ["JAXRL4LLM_TASK"]))["does"])
+"""
+SMALL = {"mesh": ONE_DEVICE, "max_new_tokens": 6, "max_context": 128, "eval_every": 0, "lr": 0.01}
+
+
+def command(tmp_path, source, *words):
+    (tmp_path / "agent.py").write_text(source)
+    return shlex.join([sys.executable, str(tmp_path / "agent.py"), *words])
+
+
+def is_running(pid):
+    return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+
+
+def test_an_agent_of_openais_client_is_trained_on_its_exact_tokens(tmp_path):
+    model, rows = tiny.write_chat_model(tmp_path / "model"), [{"prompt": "$(x); 'y"}]
+    printed, batches, update = [], [], Learner.update
+
+    def reward(completion):
+        printed.append(completion)
+        return len(printed) % 2
+
+    def watched(self, state, batch, **options):
+        batches.append(batch)
+        return update(self, state, batch, **options)
+
+    flags = {"model": model, "data": rows, "reward": reward, "prompts": 1, "samples": 2, "steps": 2}
+    with mock.patch.object(Learner, "update", watched):
+        agent = command(tmp_path, AGENT, "{prompt}")
+        run = jaxrl4llm.train("starpo", **flags, **SMALL, agent=agent, out=tmp_path / "run")
+    assert printed == ["final $(x); 'y"] * 4
+    for step, batch in zip(run.metrics, batches, strict=True):
+        assert step["grad_norm"] > 0 and step["logp_gap"] < 1e-4
+        assert step["trained_tokens"] == step["tokens"] == batch.mask.sum()
+        prompts = [p[:n].tolist() for p, n in zip(batch.prompts, batch.prompt_lengths, strict=True)]
+        replies = [
+            tokens[mask].tolist() for tokens, mask in zip(batch.tokens, batch.mask, strict=True)
+        ]
+        assert replies[0] != replies[3]  # The run's temperature holds, and not the agent's.
+        for first in (0, 3):
+            so_far = prompts[first] + replies[first]
+            assert prompts[first + 1][: len(so_far)] == so_far
+            assert prompts[first + 2][:4] == [tiny.BOS, *b"u:", tiny.AB]
+
+
+def test_what_becomes_of_each_kind_of_agent(model_folder, tmp_path):
+    child = (
+        f"open({str(tmp_path / 'pid')!r}, 'w').write(str(subprocess.Popen(['sleep', '600']).pid))"
+    )
+    fates = {
+        "call(); pay('0.5')": ("terminated", 0.5, None),
+        "pay('1'); call(); call(); call()": ("truncated", 1, None),
+        "call()": ("terminated", None, "there is no reward; pass --reward"),
+        "call(); pay('good')": ("error", None, "have it write a number"),
+        "pass": ("error", None, "the agent made no call"),
+        "call(); 1 / 0": ("error", None, "exited with status 1: ZeroDivisionError"),
+        "os.environ['OPENAI_API_KEY'] += 'x'; call()": ("error", None, "401"),
+        f"{child}; call(); time.sleep(600)": ("error", None, "neither called nor ended"),
+    }
+    flags = {"data": [{"does": does} for does in fates], "prompts": len(fates), "samples": 1}
+    flags |= {"model": model_folder, "agent": command(tmp_path, BARE), "steps": 1, "max_turns": 2}
+    with pytest.raises(RunFailed, match="agent failed on half or more of the episodes"):
+        bindings = ["Interaction.seconds = 6.0", "Run.shuffle = False"]
+        jaxrl4llm.train("rebn", **flags, **SMALL, bindings=bindings, out=tmp_path / "run")
+    lines = read_lines(tmp_path / "run/samples/000001.jsonl")
+    for line, (end, reward, error) in zip(lines, fates.values(), strict=True):
+        assert (line["end"], line["reward"]) == (end, reward)
+        assert error in line["error"] if error else line["error"] is None
+    assert not is_running(int((tmp_path / "pid").read_text()))
+
+
+def test_512_episodes_of_which_some_crash_and_some_hang_finish_a_step(model_folder, tmp_path):
+    (notes := tmp_path / "processes").mkdir()
+    before = {child.pid for child in psutil.Process().children(recursive=True)}
+    run = jaxrl4llm.train(
+        "rebn",
+        model=model_folder,
+        env=f"{toy_envs.__file__}:Unreliable(folder={str(notes)!r}, together=512)",
+        data=[{"seed": 2 + number} for number in range(512)],
+        **{"prompts": 512, "samples": 1, "max_turns": 2, "steps": 1, "out": tmp_path / "run"},
+        **SMALL | {"max_context": 64},
+        bindings="Interaction.seconds = 20.0",
+    )
+    (step,), lines = run.metrics, read_lines(tmp_path / "run/samples/000001.jsonl")
+    errors = [line["error"] for line in lines if line["error"]]
+    assert step["episodes"] == {"terminated": 462, "truncated": 0, "error": 50}
+    assert sum("exit status 3" in e for e in errors) == sum("took over" in e for e in errors) == 25
+    assert step["updates"] == 1 and step["logp_gap"] < 1e-4
+    started = [int(note.name) for note in notes.iterdir()]
+    assert len(started) == 1 + 512 + 25 and not any(map(psutil.pid_exists, started))
+    assert {child.pid for child in psutil.Process().children(recursive=True)} <= before
+
+
+def test_two_hosts_play_the_episodes_that_one_device_does(model_folder, tmp_path):
+    flags = SMALL | {"model": model_folder, "env": f"{toy_envs.__file__}:Signals", "steps": 1}
+    flags |= {"data": write_rows(tmp_path / "seeds.jsonl", [{"seed": n} for n in range(9)])}
+    flags |= {"prompts": 3, "samples": 4, "max_turns": 3}
+    together = as_arguments(flags | {"mesh": None, "out": tmp_path / "two"})
+    with two_hosts(["-m", "jaxrl4llm", "train", "gigpo", *together], tmp_path) as hosts:
+        (alone,) = jaxrl4llm.train("gigpo", **flags, out=tmp_path / "one").metrics
+        assert statuses(hosts) == [0, 0]
+    (step,) = read_lines(tmp_path / "two/metrics.jsonl")
+    assert step["reward"] == alone["reward"] and step["logp_gap"] < 1e-4
+    assert step["grad_norm"] == pytest.approx(alone["grad_norm"], rel=1e-4)
+
+
+def test_serve_answers_openais_client_and_eval_until_it_is_stopped(model_folder, policy, capsys):
+    arguments = ["serve", str(model_folder), "--port", "0", "--max-new-tokens", "8"]
+    env = {k: v for k, v in os.environ.items() if k != "JAXRL4LLM_API_KEY"}
+    with subprocess.Popen(
+        [sys.executable, "-m", "jaxrl4llm", *arguments], stdout=subprocess.PIPE, text=True, env=env
+    ) as server:
+        try:
+            url = server.stdout.readline().split()[-1]
+            assert url.startswith("http://127.0.0.1:")
+            answer = openai.OpenAI(base_url=url, api_key="none").chat.completions.create(
+                model="any", messages=[{"role": "user", "content": "hi"}], temperature=0
+            )
+            wanted = policy.generate("hi", temperature=0, max_new_tokens=8)
+            assert answer.choices[0].message.content == wanted
+            exam = ["--env", f"{toy_envs.__file__}:Signals", "--examples", "6", "--json"]
+            exam += ["--temperature", "0", "--max-new-tokens", "4", "--max-turns", "1"]
+            assert main(["eval", url, *exam]) == 0
+            assert main(["eval", str(model_folder), *exam, "--mesh", ONE_DEVICE]) == 0
+            remote, local = map(json.loads, capsys.readouterr().out.splitlines())
+            assert remote == local and local["limits"] == {"turns": 6}
+        finally:
+            server.terminate()
+    assert server.returncode == 128 + signal.SIGTERM
+
+
+def test_serving_beyond_loopback_needs_a_key(model_folder, monkeypatch, capsys):
+    monkeypatch.delenv("JAXRL4LLM_API_KEY", raising=False)
+    assert main(["serve", str(model_folder), "--host", "0.0.0.0"]) == 2
+    assert "put a long random one in $JAXRL4LLM_API_KEY" in capsys.readouterr().err
