@@ -46,7 +46,7 @@ def test_examples_run_and_links_lead_somewhere(document, model_folder, tmp_path,
         if line.startswith("jaxrl4llm "):
             _, arguments = parse(shlex.split(line, comments=True)[1:])
             recipes = [name for name in arguments.get("recipes", []) if name in shipped()]
-            flags = {name: value for name, value in arguments.items() if name == "reward"}
+            flags = {name: value for name, value in arguments.items() if name in ("reward", "env")}
             build_run(recipes or ["grpo"], flags, arguments.get("bindings", []))
     for link, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", document.read_text()):
         page = document.parent / link if link else document

@@ -82,8 +82,7 @@ def serve_jetstream(
     from jaxrl4llm.rollout.jetstream.engine import ServedEngine
     from jaxrl4llm.rollout.jetstream.server import run_server
 
-    policy = _load_on_one_host(load)
-    settings = policy._sampling(sampling)
+    policy, settings = _load_on_one_host(load), Sampling(**sampling)
     usual, budget = _USUAL_JETSTREAM_PROMPT, settings.max_new_tokens
     limit = _prompt_limit(max_prompt_tokens, usual, budget, policy.model)
     engine = ServedEngine(
