@@ -45,7 +45,7 @@ STUDIES = {
         guessing.pretrain,
         lambda out: {"env": guessing.Guessing, "max_new_tokens": 2, "max_turns": guessing.TURNS},
         {"starpo": [], "rebn": [], "gigpo": [], "ipa": [], "ppo": [_CRITIC]},
-        steps=60,
+        steps=40,
         examples=512,
     ),
 }

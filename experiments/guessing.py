@@ -1,7 +1,7 @@
 """Guess the number, in few tokens, and a small model that has learned it from a careless teacher.
 
 The prompt `f-t` gives the range, and each guess is answered with `>` or `<`. Halving always wins
-within the four turns. The teacher guesses at random among the numbers that are still possible.
+within the four turns. The teacher halves, but as often guesses at random among the whole range.
 """
 
 import json
@@ -13,6 +13,7 @@ from experiments.scratch import pretrained
 from jaxrl4llm import envs
 
 NUMBERS, SPAN, TURNS, DEMONSTRATIONS = 24, 15, 4, 20_000
+CARELESS = 0.5
 # A letter stands for each number, so that a guess is one token.
 LETTERS = "abcdefghijklmnopqrstuvwx"
 SYMBOLS = [*LETTERS, *"-<>?:", "</s>"]
@@ -43,13 +44,13 @@ def demonstration(seed: int) -> list[dict[str, str]]:
     said, over = game.reset(seed)[0], False
     low, high = map(LETTERS.index, said.split("-"))
     while not over:
-        guess = dice.randint(low, high)
+        guess = LETTERS.index(game.expert_action())
+        guess = dice.randint(low, high) if dice.random() < CARELESS else guess
         chat += [
             {"role": "user", "content": said},
             {"role": "assistant", "content": LETTERS[guess]},
         ]
         said, _, won, truncated, _ = game.step(LETTERS[guess])
-        low, high = (guess + 1, high) if said == ">" else (low, guess - 1)
         over = won or truncated
     return chat
 

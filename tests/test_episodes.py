@@ -272,7 +272,9 @@ def train(recipe, flags, out, *bindings, **changes):
 @pytest.mark.parametrize("recipe", ["rebn", "starpo", "gigpo", "ipa", "ppo", "asyppo"])
 def test_a_tiny_model_learns_to_read_its_observations(run_flags, tmp_path, recipe):
     critic = ["critic_learning_rate = 0.003", "Critics.warm_up = 2"] * ("ppo" in recipe)
-    run = train(recipe, run_flags, tmp_path, *critic, steps=40, eval_every=40, save_every=0)
+    changes = {"env": lambda: Signals(2, width=8), "prompts": 4, "samples": 8, "max_turns": 2}
+    changes |= {"lr": 0.02, "steps": 40, "eval_every": 40, "save_every": 0}
+    run = train(recipe, run_flags, tmp_path, "Updates.row_length = 256", *critic, **changes)
     before, after = (result["reward"] for result in run.evaluations)
     assert before < 0.6 and after > 0.8
     assert max(step["logp_gap"] for step in run.metrics) < 1e-4

@@ -38,11 +38,7 @@ def test_the_settings_build():
         assert build_run(method.split(), {}, bindings)[0].algorithm.terms
 
 
-def test_halving_always_wins_and_the_teacher_as_often_as_chance_allows():
-    def teacher_wins(span, turns):
-        rest = (side * teacher_wins(side, turns - 1) for side in range(1, span) if turns > 1)
-        return 1 / span + 2 * sum(rest) / span**2
-
+def test_halving_always_wins_and_the_teacher_halves_half_of_the_time():
     def reward(seed, replies):
         (game := guessing.Guessing()).reset(seed)
         for reply in replies(game):
@@ -50,9 +46,9 @@ def test_halving_always_wins_and_the_teacher_as_often_as_chance_allows():
                 return step[1]
 
     assert all(reward(seed, lambda game: iter(game.expert_action, None)) for seed in range(99))
-    chats = [[m["content"] for m in guessing.demonstration(seed)[1::2]] for seed in range(2000)]
-    wins = [reward(seed, lambda game, chat=chat: chat) for seed, chat in enumerate(chats)]
-    assert np.mean(wins) == pytest.approx(teacher_wins(15, 4), abs=0.03)
+    openings = [[m["content"] for m in guessing.demonstration(seed)[:2]] for seed in range(2000)]
+    halved = [ord(guess) == ord(prompt[0]) + 7 for prompt, guess in openings]
+    assert np.mean(halved) == pytest.approx(0.5 + 0.5 / 15, abs=0.03)
 
 
 def test_intervals_are_students_and_differences_are_paired(tmp_path):

@@ -12,8 +12,8 @@ class Signals:
     A policy that ignores the sign earns half at best.
     """
 
-    def __init__(self, turns=3):
-        self.turns = turns
+    def __init__(self, turns=3, width=4):
+        self.turns, self.width = turns, width
 
     def reset(self, seed=None):
         self.random, self.left = random.Random(seed), self.turns
@@ -21,7 +21,7 @@ class Signals:
 
     def show(self):
         self.wants_ascii = self.random.random() < 0.5
-        return "AAAA" if self.wants_ascii else "zzzz"
+        return self.width * ("A" if self.wants_ascii else "z")
 
     def step(self, action):
         right = [character.isascii() == self.wants_ascii for character in action]
