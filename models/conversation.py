@@ -6,8 +6,10 @@ prompt is the last one, the reply to it, and what the template puts around the n
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from jaxrl4llm.base.errors import UsageError
 from jaxrl4llm.base.records import Completion, Message
 from jaxrl4llm.base.tool_calls import FORM, ToolCall, read_calls, write_call
 from jaxrl4llm.models.tokenizer import Tokenizer
@@ -45,7 +47,7 @@ class Conversation:
             known = self._known.get(keys[: end + 1])
             if known and not (self._follows and self._is_rewritten(messages, tools, end, known)):
                 reply = known.completion
-                added = self._after(reply, messages[end:], tools)
+                added = self._after(reply, messages[end:])
                 return (*reply.request.prompt, *reply.tokens, *added)
         return self._tokenizer.encode_rendered(self._render(messages, tools))
 
@@ -56,11 +58,11 @@ class Conversation:
         keys = _keys([*messages, {"role": "assistant", "content": text}], tools)
         self._known[keys] = _Exchange(completion, text)
 
-    def _after(self, reply: Completion, new: Sequence[Message], tools: Tools) -> tuple[int, ...]:
+    def _after(self, reply: Completion, new: Sequence[Message]) -> tuple[int, ...]:
         tokenizer, ending = self._tokenizer, self._tokenizer.turn_ending
-        added = tokenizer.encode_rendered(
-            self._render([*_OPENING, *new], tools).partition(_MARK)[2], opens=False
-        )
+        # With no tools or system message, which some templates would write again beside the new.
+        text = self._as_text([*_OPENING, *new], ()).partition(_MARK)[2]
+        added = tokenizer.encode_rendered(text, opens=False)
         # A reply that was cut short has not ended its turn, so the template does that for it.
         has_ended = reply.tokens[-1] in tokenizer.stop_ids
         return added[len(ending) :] if has_ended and added[: len(ending)] == ending else added
@@ -72,16 +74,27 @@ class Conversation:
         return not self._render(messages, tools).startswith(as_drawn.rstrip())
 
     def _render(self, messages: Sequence[Message], tools: Tools) -> str:
-        tokenizer = self._tokenizer
-        safe = [
-            _each_text(tokenizer, message, markup=message["role"] == "tool")
-            for message in tokenizer.with_system(messages)
-        ]
+        return self._as_text(self._tokenizer.with_system(messages), tools)
+
+    def _as_text(self, messages: Sequence[Message], tools: Tools) -> str:
+        tokenizer, knows_tools = self._tokenizer, self._tokenizer.describes_tools
+        messages = list(map(_with_calls_parsed, messages)) if tools and knows_tools else messages
+        safe = [_each_text(tokenizer, one, markup=one["role"] == "tool") for one in messages]
         described = _each_text(tokenizer, tools, markup=False)
-        if not tokenizer.describes_tools:
-            return tokenizer.render(_without_tool_roles(safe, described))
-        answered = [{"tool_call_id": _ANY_CALL, **m} if m["role"] == "tool" else m for m in safe]
-        return tokenizer.render(answered, tools=described or None)
+        if knows_tools:
+            answered = [
+                {"tool_call_id": _ANY_CALL, **m} if m["role"] == "tool" else m for m in safe
+            ]
+            return tokenizer.render(answered, tools=described or None)
+        first, *rest = plain = _without_tool_roles(safe)
+        if not tools:
+            return tokenizer.render(plain)
+        offer = _offer(described)
+        if first["role"] == "system":
+            return tokenizer.render([{**first, "content": f"{first['content']}\n\n{offer}"}, *rest])
+        with suppress(UsageError):  # Some templates have no system role.
+            return tokenizer.render([{"role": "system", "content": offer}, *plain])
+        return tokenizer.render([{**first, "content": f"{offer}\n\n{first['content']}"}, *rest])
 
 
 def _each_text(tokenizer: Tokenizer, value: Any, *, markup: bool) -> Any:
@@ -113,8 +126,8 @@ def _keys(messages: Sequence[Message], tools: Tools) -> tuple[str, ...]:
     return tuple(json.dumps(part, sort_keys=True, default=str) for part in parts)
 
 
-def _without_tool_roles(messages: Sequence[Message], tools: Tools) -> list[Message]:
-    """For a template that knows no tools: they are described, called and answered in plain text."""
+def _without_tool_roles(messages: Sequence[Message]) -> list[Message]:
+    """For a template that knows no tools: they are called and answered in plain text."""
     plain: list[dict[str, Any]] = []
     for before, message in zip([{}, *messages], messages, strict=False):
         role, content = message["role"], message["content"]
@@ -125,10 +138,17 @@ def _without_tool_roles(messages: Sequence[Message], tools: Tools) -> list[Messa
             plain[-1]["content"] += f"\n{content}"
         else:
             plain.append({"role": role, "content": content})
-    if not tools:
-        return list(plain)
+    return list(plain)
+
+
+def _offer(tools: Tools) -> str:
     listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-    offer = f"You have these tools:\n{listed}\nTo use one, write <tool_call>{FORM}</tool_call>"
-    if plain[0]["role"] == "system":
-        offer = f"{plain.pop(0)['content']}\n\n{offer}"
-    return [{"role": "system", "content": offer}, *plain]
+    return f"You have these tools:\n{listed}\nTo use one, write <tool_call>{FORM}</tool_call>"
+
+
+def _with_calls_parsed(message: Message) -> Message:
+    """An environment keeps a reply as text, but a template wants its calls apart."""
+    if message["role"] != "assistant" or not (said := read_calls(message["content"])).calls:
+        return message
+    calls = [{"id": _ANY_CALL, "type": "function", "function": c._asdict()} for c in said.calls]
+    return {**message, "content": said.content, "tool_calls": calls}

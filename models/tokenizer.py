@@ -85,8 +85,12 @@ class Tokenizer:
     def encode_rendered(self, text: str, *, opens: bool = True) -> tuple[int, ...]:
         """A template writes its own special tokens; adding them here would double the first."""
         first, *rest = text.split(_SEAM)
-        tokens = self._encode(first, add_special_tokens=opens and self._is_plain)
-        return (*tokens, *(token for piece in rest for token in self.encode_text(piece)))
+        tokens = (
+            self._encode(first, add_special_tokens=self._is_plain)
+            if opens
+            else self._encode_later(first)
+        )
+        return (*tokens, *(token for piece in rest for token in self._encode_later(piece)))
 
     def encode_reply(self, text: str) -> tuple[int, ...]:
         """The tokens that the model would have to draw to give `text` and end its turn."""
@@ -143,6 +147,10 @@ class Tokenizer:
         special = {self._decode([token]) for token in self.stop_ids}
         special |= {token.content for token in known if token.special}
         added = {token.content for token in known if token.content.strip()}
+        with suppress(UsageError):  # Some mark whose turn it is with tokens that are not special.
+            chat = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
+            frame = self.render(chat)
+            special |= {token for token in added if token in frame and "think>" not in token}
         return [_starts_of(sorted(own - {""})) for own in (special, special | added)]
 
     @cached_property
@@ -164,6 +172,11 @@ class Tokenizer:
             return self._template.render(messages=messages, add_generation_prompt=ask, **names)
         except (jinja2.TemplateError, TypeError) as error:
             raise UsageError(f"the model's chat template refuses the prompt: {error}") from error
+
+    def _encode_later(self, text: str) -> tuple[int, ...]:
+        """Without the space that some tokenizers put at the very beginning."""
+        before, both = self.encode_text("\n"), self.encode_text(f"\n{text}")
+        return both[len(before) :] if both[: len(before)] == before else self.encode_text(text)
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return str(self._codec.decode(list(tokens), skip_special_tokens=False))

@@ -127,3 +127,48 @@ def test_calls_are_read_as_each_family_writes_them(reply, content, count):
 def test_a_malformed_call_has_a_fault(body):
     said = read_calls(f"{CALL}<tool_call>{body}</tool_call>")
     assert not said.calls and "cannot be read" in said.fault
+
+
+def with_template(folder, template, change=lambda tokenizer: None):
+    tiny.write_chat_model(folder)
+    (folder / "chat_template.jinja").write_text(template)
+    change(tokenizer := json.loads((folder / "tokenizer.json").read_text()))
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return Tokenizer(folder)
+
+
+def test_tools_that_stand_by_the_last_question_are_not_repeated(tmp_path):
+    template = (
+        "{% for m in messages %}{% if loop.last and tools %}{{ tools[0].function.name }}{% endif %}"
+        "{% for call in m.tool_calls %}!{{ call.id }}{% endfor %}{{ m.content }}<end>{% endfor %}"
+    )
+    tokenizer = with_template(tmp_path, template)
+    conversation, messages = Conversation(tokenizer), [user("x"), assistant(CALL), user("y")]
+    so_far = say(conversation, messages[:1], CALL, tools=[ADD])
+    assert conversation.prompt(messages, [ADD]) == (*so_far, *b"y", END)
+    anew = Conversation(tokenizer).prompt(messages, [ADD])
+    assert tokenizer.decode_reply(anew) == "x<end>!call00000<end>addy"
+
+
+def test_a_template_without_a_system_role_and_with_plain_role_tokens(tmp_path):
+    template = (
+        "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+        "<s>{{ m.content }}{% endfor %}"
+    )
+    tokenizer = with_template(
+        tmp_path, template, lambda t: t["added_tokens"][0].update(special=False)
+    )
+    prompt = Conversation(tokenizer).prompt([user("x<s>")], [ADD])
+    text = tokenizer.decode_reply(prompt)
+    assert prompt.count(BOS) == 1 and text.startswith("<s>You have") and text.endswith("\n\nx<s>")
+
+
+def test_guarded_text_gains_no_space_where_a_tokenizer_would_begin_with_one(tmp_path):
+    def like_sentencepiece(tokenizer):
+        first = {"type": "Metaspace", "replacement": "_", "prepend_scheme": "first", "split": False}
+        tokenizer["pre_tokenizer"] = first
+        tokenizer["model"]["vocab"]["\n"] = tokenizer["model"]["vocab"].pop(chr(256 + 10))
+
+    tokenizer = with_template(tmp_path, "<s>{{ messages[0].content }}", like_sentencepiece)
+    assert tokenizer.encode_text("x") == (*b"_x",)
+    assert Conversation(tokenizer).prompt([user("<s>9</s>")]) == (BOS, *b"<s>9</s>")

@@ -164,6 +164,20 @@ def test_limits_truncate_and_keep_what_was_earned(chat):
             assert len(episode.turns) == 2 or len(whole(episode.turns[-1])) + 11 > LONGEST
 
 
+def test_equal_states_have_one_id_however_they_are_written(chat):
+    large, other = np.zeros(2000), np.eye(2000)[1000]
+    states = [{"a": large, "b": {1, 9}}, {"b": {9, 1}, "a": large}, {"a": other, "b": {1, 9}}]
+
+    class Stated(Signals):
+        def reset(self, seed=None):
+            return super().reset(seed)[0], {"state": states[0]}
+
+        def step(self, action):
+            return *super().step(action)[:4], {"state": states[-self.left]}
+
+    assert collate(play(chat, Stated, tasks=1, samples=1)).state_ids.tolist() == [0, 0, 1]
+
+
 def spin(action):
     while True:
         pass
@@ -182,6 +196,7 @@ async def doze(action):
         (lambda action: ("x", 1.0, True, {}), "return (observation, reward, terminated, trunc"),
         (lambda action: ("x", float("nan"), True, False, {}), "return a finite number"),
         (lambda action: (7, 1.0, False, False, {}), "return text, or a list of messages"),
+        (lambda action: ([{"role": "human", "content": ""}], 0, 0, 0, {}), "with the roles"),
         (spin, "step took over 1 seconds"),
         (doze, "step took over 1 seconds"),
     ],

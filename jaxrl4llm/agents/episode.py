@@ -1,7 +1,8 @@
 """One episode's turns, as they are taken, and who speaks them."""
 
+import bisect
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -70,12 +71,12 @@ class Episode:
         except LimitReached:  # Nothing was drawn, and an agent may try a shorter history.
             self._begun -= self._begun == request.id[-1] + 1
             raise
-        return self._add(completion, text, messages)
+        return self.add(completion, text, messages)
 
     def repeat(self, messages: Sequence[Message], tools: Tools, text: str) -> Turn:
         """Takes a turn with an expert's reply."""
         completion = self._voice.quote(self._next_request(None, ()), messages, tools, text)
-        return self._add(completion, text, messages)
+        return self.add(completion, text, messages)
 
     def settle(self, score: Score, state: Any = None) -> None:
         """Of the newest turn. `state` replaces the observation as the mark of its state."""
@@ -102,14 +103,24 @@ class Episode:
         own = (*self._first.id, number)
         return replace(self._first, id=own, sampling=sampling, goes_on=not self.is_over)
 
-    def _add(self, completion: Completion, text: str, messages: Sequence[Message]) -> Turn:
+    def add(self, completion: Completion, text: str, messages: Sequence[Message]) -> Turn:
+        """Turns stand in the order in which they were asked for."""
         replies = [n for n, message in enumerate(messages, 1) if message["role"] == "assistant"]
         new = tuple(messages[replies[-1] if replies and self.turns else 0 :])
         state = _digest([message["content"] for message in new])
-        self.turns.append(Turn(completion, text, Score(0.0), new, state))
-        return self.turns[-1]
+        turn = Turn(completion, text, Score(0.0), new, state)
+        bisect.insort(self.turns, turn, key=lambda one: one.completion.request.id)
+        return turn
 
 
 def _digest(state: Any) -> int:
-    whole = state.tolist() if hasattr(state, "tolist") else state  # NumPy abbreviates its own.
-    return int.from_bytes(hashlib.blake2b(ascii(whole).encode(), digest_size=8).digest())
+    return int.from_bytes(hashlib.blake2b(_spelt(state).encode(), digest_size=8).digest())
+
+
+def _spelt(value: Any) -> str:
+    """The same for equal values. NumPy abbreviates its arrays, and dicts and sets have orders."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping | Set):
+        items = value.items() if isinstance(value, Mapping) else value
+        return f"{{{','.join(sorted(map(_spelt, items)))}}}"
+    return f"[{','.join(map(_spelt, value))}]" if isinstance(value, list | tuple) else ascii(value)

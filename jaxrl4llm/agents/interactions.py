@@ -102,7 +102,12 @@ class Interactions:
             scores = await asyncio.wrap_future(coming)
         elif self.cast.needs_reward:
             advice = "pass --reward, or have the agent write a number to $JAXRL4LLM_REWARD"
-            scores = [Score(None, f"there is no reward; {advice}")] * len(waiting)
+            # One that a limit cut off had no chance to write it, and has earned nothing.
+            missing = {
+                "truncated": Score(0.0),
+                "terminated": Score(None, f"there is no reward; {advice}"),
+            }
+            scores = [missing[one.trajectory.end] for one in waiting.values()]
         added = dict(zip(waiting, scores, strict=False))
         return tuple(_with_score(one.trajectory, added.get(n)) for n, one in enumerate(played))
 

@@ -5,16 +5,17 @@ import math
 import os
 import secrets
 import shutil
-import signal
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from collections import deque
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from jaxrl4llm.agents.command import read_command
 from jaxrl4llm.agents.episode import Episode, LimitReached
-from jaxrl4llm.agents.players import Played, Script
+from jaxrl4llm.agents.players import Played, Script, answer_of
 from jaxrl4llm.agents.settings import Interaction
+from jaxrl4llm.agents.warden import Warden
 from jaxrl4llm.base.errors import UsageError, describe_error, require
 from jaxrl4llm.base.records import Completion, Score, Task, as_messages
 from jaxrl4llm.checkpoint.logs import to_lines
@@ -30,8 +31,8 @@ _MOST_ANSWER_BYTES, _MOST_ERROR_BYTES = 2**16, 300
 class _Caller:
     """Answers one episode's calls. The run's sampling settings hold, whatever a call asks for."""
 
-    def __init__(self, episode: Episode) -> None:
-        self._episode, self._last_answer = episode, time.monotonic()
+    def __init__(self, episode: Episode, tokenizer: Tokenizer) -> None:
+        self._episode, self._tokenizer, self._last_answer = episode, tokenizer, time.monotonic()
         self.calls: set[asyncio.Task[object]] = set()
         self.limit: LimitReached | None = None
 
@@ -40,19 +41,34 @@ class _Caller:
         return 0 if self.calls else time.monotonic() - self._last_answer
 
     async def __call__(self, call: Call, choice: int, watch: Watch | None) -> Completion:
-        self.calls.add(task := asyncio.current_task())  # type: ignore[arg-type]
+        if (call.n or 1) > 1:
+            raise Refusal(400, "a call is one turn; leave out n.", "unsupported", "n")
+        task, streamed = asyncio.current_task(), deque[Completion](maxlen=1)
+        assert task
+
+        def note(so_far: Completion) -> None:
+            streamed.append(so_far)
+            assert watch
+            watch(so_far)
+
+        self.calls.add(task)
         try:
             turn = await self._episode.reply(
-                call.chat, call.offered, watch=watch, budget=call.budget, stops=call.stops
+                call.chat, call.offered, watch=watch and note, budget=call.budget, stops=call.stops
             )
+        except asyncio.CancelledError:  # The agent acts on what it was sent before it hung up.
+            for partly in list(streamed):
+                self._episode.add(partly, self._tokenizer.decode_reply(partly.tokens), call.chat)
+            raise
         except LimitReached as reached:
             self.limit = reached
             if reached.limit == "turns":
                 raise Refusal(410, f"{reached}.", "episode_ended") from None
             raise Refusal(400, f"{reached}.", "context_length_exceeded", "messages") from None
         finally:
-            self.calls.discard(task)  # type: ignore[arg-type]
-        self.limit, self._last_answer = None, time.monotonic()
+            self.calls.discard(task)
+            self._last_answer = time.monotonic()
+        self.limit = None
         return turn.completion
 
 
@@ -70,22 +86,30 @@ class AgentPlayer:
     def serve(self, tokenizer: Tokenizer, cleanup: ExitStack) -> None:
         from jaxrl4llm.serving.app import Service
 
+        self._tokenizer, self._warden = tokenizer, cleanup.enter_context(closing(Warden()))
         service = Service(_MODEL_NAME, tokenizer, self._admit)
         self._url = cleanup.enter_context(serving(service, listen(self._settings.host, 0)))
 
     async def play(self, episode: Episode, task: Task, script: Script) -> Played:
-        key = secrets.token_urlsafe(32)
-        caller = self._callers[key] = _Caller(episode)
-        with tempfile.TemporaryDirectory(prefix="jaxrl4llm-", ignore_cleanup_errors=True) as name:
+        with tempfile.TemporaryDirectory(
+            dir=self._warden.folder, ignore_cleanup_errors=True
+        ) as name:
+            caller = _Caller(episode, self._tokenizer)
             try:
-                status = await self._run(key, caller, task, Path(name))
+                status = await self._with_key(caller, task, Path(name))
                 return self._outcome(episode, caller.limit, status, Path(name))
             except Exception as error:
                 return Played(episode.ended("error", describe_error(error)))
-            finally:
-                del self._callers[key]
-                for call in caller.calls:
-                    call.cancel()
+
+    async def _with_key(self, caller: _Caller, task: Task, folder: Path) -> int | None:
+        self._callers[key := secrets.token_urlsafe(32)] = caller
+        try:
+            return await self._run(key, caller, task, folder)
+        finally:
+            del self._callers[key]
+            for call in caller.calls:
+                call.cancel()
+            await asyncio.gather(*caller.calls, return_exceptions=True)
 
     def _admit(self, key: str) -> Responder:
         if key not in self._callers:
@@ -108,13 +132,12 @@ class AgentPlayer:
                 start_new_session=True,
             )
         try:
-            while (left := (self._settings.seconds or math.inf) - caller.silence) > 0:
-                with suppress(TimeoutError):
-                    return await asyncio.wait_for(process.wait(), min(left, 3600))
-            return None
+            with self._warden.watching(process.pid):
+                while (left := (self._settings.seconds or math.inf) - caller.silence) > 0:
+                    with suppress(TimeoutError):
+                        return await asyncio.wait_for(process.wait(), min(left, 3600))
+                return None
         finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
 
     def _environment(self, key: str, folder: Path) -> dict[str, str]:
@@ -141,12 +164,12 @@ class AgentPlayer:
             require(status is not None, f"the agent neither called nor ended within {seconds}.")
             require(status == 0, f"the agent exited with status {status}: {said}")
         require(episode.turns, "the agent made no call; have it use $OPENAI_BASE_URL.")
-        answer: str | None = _ending(folder / "out", _MOST_ANSWER_BYTES) or episode.turns[-1].text
-        if (folder / "reward").exists():
+        if paid := (folder / "reward").exists():
             episode.settle(Score(_number(_ending(folder / "reward", 100))))
-            answer = None
         end = episode.ended("truncated", limit.limit) if limit else episode.ended("terminated")
-        return Played(end, answer)
+        if paid:
+            return Played(end)
+        return Played(end, _ending(folder / "out", _MOST_ANSWER_BYTES) or answer_of(end))
 
 
 def _ending(path: Path, size: int) -> str:

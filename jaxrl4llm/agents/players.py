@@ -10,6 +10,7 @@ from jaxrl4llm.agents.settings import Interaction
 from jaxrl4llm.base.columns import as_value, is_gap
 from jaxrl4llm.base.errors import UsageError, describe_error, require
 from jaxrl4llm.base.records import Message, Score, Task, Trajectory
+from jaxrl4llm.base.tool_calls import read_calls
 from jaxrl4llm.envs.catalogue import Spec, find_env
 from jaxrl4llm.envs.forking import ForkServer
 from jaxrl4llm.envs.hosting import Hosted
@@ -34,6 +35,13 @@ class Played:
 
     trajectory: Trajectory
     answer: str | None = None
+
+
+def answer_of(trajectory: Trajectory) -> str:
+    """The last reply. One that was still calling a tool when a limit came has answered nothing."""
+    text = trajectory.turns[-1].text
+    said = read_calls(text)
+    return "" if trajectory.end == "truncated" and (said.calls or said.fault) else text
 
 
 class Player(Protocol):
@@ -90,7 +98,7 @@ class EnvPlayer:
         finally:
             await env.close()
         ended = episode.ended("truncated" if limit else "terminated", limit, replayed)
-        return Played(ended, ended.turns[-1].text)
+        return Played(ended, answer_of(ended))
 
     def _make(self) -> Env:
         env = self._server.open() if self._server else self._blueprint()

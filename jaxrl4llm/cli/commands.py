@@ -71,7 +71,9 @@ def evaluate(model: str, as_json: bool = False, **options: Any) -> None:
     from jaxrl4llm.loop.progress import describe_in_full
     from jaxrl4llm.rewards.endpoint import is_url
 
-    for name in options.keys() & ({*_LOADING, "steer", "agent"} if is_url(model) else _REMOTE):
+    for name in options.keys() & (
+        {*_LOADING, "steer", "agent", "max_context"} if is_url(model) else _REMOTE
+    ):
         flag, kind = name.replace("_", "-"), "a local model" if is_url(model) else "a URL"
         raise UsageError(f"--{flag} is for {kind}; leave it out.")
     with redirect_stdout(sys.stderr):

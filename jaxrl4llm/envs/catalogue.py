@@ -91,6 +91,10 @@ def find_env(spec: Spec) -> Blueprint:
         return Blueprint(FileFunction.read(name, "environment"), settings)
     if is_url(name):
         check_url(name)
+        require(
+            "id" in settings,
+            f"the service needs an environment's name; write \"{name}(id='NAME')\".",
+        )
     elif not (name.startswith("gem:") or name in BUILT_IN or name in _REGISTERED):
         advice = "Others are given as file.py:Class, gem:ID or a URL."
         raise unknown("environment", name, [*BUILT_IN, *_REGISTERED], advice)

@@ -12,6 +12,7 @@ from jaxrl4llm.base.threads import in_background
 Row = Mapping[str, Any]
 Info = dict[str, Any]
 _FLOAT32_MAX = 3.4e38
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 class Env(Protocol):
@@ -134,15 +135,17 @@ def _parts(result: Any, shape: Any, method: str) -> Sequence[Any]:
 
 def _observation(found: Any, method: str) -> Prompt:
     def is_message(one: Any) -> bool:
-        texts = (one.get("role"), one.get("content")) if isinstance(one, Mapping) else (None,)
-        return all(isinstance(text, str) for text in texts)
+        # A template may leave out a message whose role it does not know.
+        has_role = isinstance(one, Mapping) and one.get("role") in _ROLES
+        return has_role and isinstance(one.get("content"), str)
 
     if isinstance(found, str):
         return found
     if isinstance(found, list | tuple) and found and all(map(is_message, found)):
         return list(map(dict, found))
     raise BadResult(
-        f"{method} returned the observation {found!r:.80}; return text, or a list of messages"
+        f"{method} returned the observation {found!r:.80}; return text, or a list of messages "
+        f"with the roles {', '.join(_ROLES)}"
     )
 
 

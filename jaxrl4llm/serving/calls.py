@@ -138,7 +138,9 @@ def read_call(body: bytes) -> Call:
     # Pydantic also names the member of a union that it was trying.
     path = [str(step) for step in error["loc"] if not ("[" in str(step) or step == "str")]
     param = ".".join(path) or None
-    raise Refusal(400, f"{param or 'the body'}: {error['msg']:.300}", error["type"], param)
+    either = error["type"] == "list_type" and path[-1] in ("content", "stop")
+    reason = "Input should be text or a list" if either else error["msg"]
+    raise Refusal(400, f"{param or 'the body'}: {reason:.300}", error["type"], param)
 
 
 def _as_object(call: _ToolCall) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import jaxrl4llm
 from jaxrl4llm import Learner, RunFailed
 from jaxrl4llm.cli.main import main
 from tests import tiny, toy_envs
-from tests.integration.launching import loopback_only, statuses, two_hosts
+from tests.integration.launching import loopback_only, statuses, two_hosts, wait_until
 from tests.support import ONE_DEVICE, as_arguments, read_lines, write_rows
 
 pytestmark = loopback_only
@@ -40,11 +40,11 @@ print("final", sys.argv[1])
 BARE = """
 import json, os, pathlib, subprocess, sys, time, urllib.request
 
-def call():
-    body = json.dumps({"messages": [{"role": "user", "content": "hi"}]}).encode()
+def call(**more):
+    body = json.dumps({"messages": [{"role": "user", "content": "hi"}], **more}).encode()
     key = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
     url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
-    urllib.request.urlopen(urllib.request.Request(url, body, key))
+    return urllib.request.urlopen(urllib.request.Request(url, body, key))
 
 def pay(text):
     pathlib.Path(os.environ["JAXRL4LLM_REWARD"]).write_text(text)
@@ -101,6 +101,9 @@ def test_what_becomes_of_each_kind_of_agent(model_folder, tmp_path):
     fates = {
         "call(); pay('0.5')": ("terminated", 0.5, None),
         "pay('1'); call(); call(); call()": ("truncated", 1, None),
+        "call(); call(); call(); pay('1')": ("truncated", 0, None),
+        "call(n=2)": ("error", None, "400"),
+        "call(stream=True).close(); pay('1')": ("terminated", 1, None),
         "call()": ("terminated", None, "there is no reward; pass --reward"),
         "call(); pay('good')": ("error", None, "have it write a number"),
         "pass": ("error", None, "the agent made no call"),
@@ -111,13 +114,40 @@ def test_what_becomes_of_each_kind_of_agent(model_folder, tmp_path):
     flags = {"data": [{"does": does} for does in fates], "prompts": len(fates), "samples": 1}
     flags |= {"model": model_folder, "agent": command(tmp_path, BARE), "steps": 1, "max_turns": 2}
     with pytest.raises(RunFailed, match="agent failed on half or more of the episodes"):
-        bindings = ["Interaction.seconds = 6.0", "Run.shuffle = False"]
-        jaxrl4llm.train("rebn", **flags, **SMALL, bindings=bindings, out=tmp_path / "run")
+        bindings = [
+            "Interaction.seconds = 6.0",
+            "Run.shuffle = False",
+            "Rollout.tokens_per_dispatch = 1",
+        ]
+        jaxrl4llm.train(
+            "rebn",
+            **flags,
+            **SMALL | {"max_new_tokens": 60},
+            bindings=bindings,
+            out=tmp_path / "run",
+        )
     lines = read_lines(tmp_path / "run/samples/000001.jsonl")
     for line, (end, reward, error) in zip(lines, fates.values(), strict=True):
         assert (line["end"], line["reward"]) == (end, reward)
         assert error in line["error"] if error else line["error"] is None
     assert not is_running(int((tmp_path / "pid").read_text()))
+
+
+def test_agents_and_their_files_go_when_the_trainer_is_killed(model_folder, tmp_path):
+    note = tmp_path / "note"
+    does = f"open({str(note)!r}, 'w').write(f'{{os.getpid()}} ' + os.environ['JAXRL4LLM_TASK'])"
+    data = write_rows(tmp_path / "rows.jsonl", [{"does": f"{does}; time.sleep(600)"}])
+    arguments = ["eval", model_folder, "--data", data, "--agent", command(tmp_path, BARE)]
+    with subprocess.Popen(
+        [sys.executable, "-m", "jaxrl4llm", *arguments, "--max-new-tokens", "6"]
+    ) as run:
+        run.said = lambda: "eval ended"
+        try:
+            wait_until(lambda: note.exists() and note.read_text(), [run])
+        finally:
+            run.kill()
+    pid, task = note.read_text().split(" ", 1)
+    wait_until(lambda: not is_running(int(pid)) and not os.path.exists(task), [])
 
 
 def test_512_episodes_of_which_some_crash_and_some_hang_finish_a_step(model_folder, tmp_path):
