@@ -18,6 +18,7 @@ class Study(NamedTuple):
     methods: dict[str, list[str]]
     steps: int
     examples: int
+    pretraining_steps: int = 600
 
 
 _CRITIC = "critic_learning_rate = 1e-3"
@@ -45,8 +46,9 @@ STUDIES = {
         guessing.pretrain,
         lambda out: {"env": guessing.Guessing, "max_new_tokens": 2, "max_turns": guessing.TURNS},
         {"starpo": [], "rebn": [], "gigpo": [], "ipa": [], "ppo": [_CRITIC]},
-        steps=40,
+        steps=80,
         examples=512,
+        pretraining_steps=2000,
     ),
 }
 
@@ -59,7 +61,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--steps", type=int)
     parser.add_argument("--lr", type=float, default=3e-4)
-    parser.add_argument("--pretraining-steps", type=int, default=600)
+    parser.add_argument("--pretraining-steps", type=int)
     options = parser.parse_args(argv)
     study = STUDIES[options.study]
     if options.seeds < 2:
@@ -71,7 +73,8 @@ def main(argv: list[str] | None = None) -> None:
     out.mkdir(parents=True, exist_ok=True)
     steps = options.steps or study.steps
     flags = study.flags(out) | {"steps": steps, "eval_every": max(steps // 5, 1), "save_every": 0}
-    flags |= {"model": study.pretrain(out, options.pretraining_steps), "lr": options.lr}
+    flags |= {"model": study.pretrain(out, options.pretraining_steps or study.pretraining_steps)}
+    flags["lr"] = options.lr
 
     def curve(method: str, seed: int) -> summary.Curve:
         bindings = [*study.methods[method], f"Evaluation.examples = {study.examples}"]
