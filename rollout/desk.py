@@ -12,6 +12,7 @@ from typing import NamedTuple
 from jaxrl4llm.base.errors import UsageError
 from jaxrl4llm.base.protocols import Sampler
 from jaxrl4llm.base.records import Completion, Request, RequestId
+from jaxrl4llm.base.threads import fulfil
 
 # Is shown, on the main thread, what a reply has so far.
 Watch = Callable[[Completion], None]
@@ -27,7 +28,7 @@ class _Ticket(NamedTuple):
 
 
 class Desk:
-    """`draw` and `forget` are for any thread, and the other methods for the main one."""
+    """`draw`, `call` and `forget` are for any thread, and the other methods for the main one."""
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
@@ -49,11 +50,32 @@ class Desk:
     def forget(self, episode: RequestId) -> None:
         self._inbox.put(partial(self._sampler.forget, episode))
 
+    async def call(self, function: Callable[[], object]) -> None:
+        """Has the main thread do it, between two dispatches."""
+        self._inbox.put(partial(fulfil, future := Future[object](), function))
+        await asyncio.wrap_future(future)
+
     def pump(self, seconds: float) -> None:
         """Takes what has come and decodes a few tokens. An idle sampler waits for `seconds`."""
-        self._read_inbox(_QUIET_SECONDS * self._expects_more if self._sampler.busy else seconds)
-        # In this order, prompts that begin alike are neighbours, and share that work.
-        for ticket in sorted(self._arrived, key=lambda one: (one.request.prompt, one.request.id)):
+        self.listen(self.patience(seconds))
+        self.step()
+
+    def patience(self, seconds: float) -> float:
+        """How long it is worth listening."""
+        has_work = self._sampler.busy or self._arrived
+        return min(_QUIET_SECONDS, seconds) * self._expects_more if has_work else seconds
+
+    def listen(self, seconds: float) -> set[RequestId]:
+        """Takes what has come. Returns the episodes that wait for a reply."""
+        with suppress(queue.Empty):
+            self._inbox.get(timeout=seconds)()
+            deadline = time.monotonic() + _MOST_SECONDS * bool(seconds)
+            while True:
+                self._inbox.get(timeout=_QUIET_SECONDS * (time.monotonic() < deadline))()
+        return {one.request.id[:-1] for one in (*self._arrived, *self._open.values())}
+
+    def step(self) -> None:
+        for ticket in sorted(self._arrived, key=_order):
             try:
                 self._sampler.submit(ticket.request)
                 self._open[ticket.request.id] = ticket
@@ -70,27 +92,25 @@ class Desk:
             if ticket.watch and (partly := self._sampler.so_far(request_id)):
                 ticket.watch(partly)
 
-    def clear(self) -> None:
-        """Leaves the sampler idle, once every caller has ended or been cancelled."""
-        self._read_inbox(0)
-        for request_id in sorted(self._open):
-            self._withdraw(request_id)
+    def dismiss(self, episode: RequestId) -> int:
+        """Aborts its requests now, and returns the tokens that they had."""
+        own = [one.request.id for one in (*self._arrived, *self._open.values())]
+        return sum(self._withdraw(one) for one in own if one[:-1] == episode)
 
     def fail(self, error: Exception) -> None:
         """Raises `error` in every caller who is waiting."""
-        self._read_inbox(0)
+        self.listen(0)
         for ticket in (*self._arrived, *self._open.values()):
             with suppress(InvalidStateError):
                 ticket.future.set_exception(error)
 
-    def _read_inbox(self, seconds: float) -> None:
-        with suppress(queue.Empty):
-            self._inbox.get(timeout=seconds)()
-            deadline = time.monotonic() + _MOST_SECONDS * bool(seconds)
-            while True:
-                self._inbox.get(timeout=_QUIET_SECONDS * (time.monotonic() < deadline))()
-
-    def _withdraw(self, request_id: RequestId) -> None:
+    def _withdraw(self, request_id: RequestId) -> int:
         self._arrived[:] = [one for one in self._arrived if one.request.id != request_id]
-        if self._open.pop(request_id, None):
-            self._sampler.abort(request_id)
+        return (
+            len(self._sampler.abort(request_id).tokens) if self._open.pop(request_id, None) else 0
+        )
+
+
+def _order(ticket: _Ticket) -> tuple[object, ...]:
+    """The oldest task first, and in it prompts that begin alike together, to share that work."""
+    return ticket.request.id[0], ticket.request.prompt, ticket.request.id

@@ -193,7 +193,9 @@ class Engine:
 
     def _empty_prompt_cache(self) -> list[KV]:
         # The last chunk may begin at any token.
-        return self._empty_cache(1, self.sizes.prompt_length + self.sizes.prefill_chunk)
+        sizes = self.sizes
+        longest = sizes.total_length if sizes.resumes else sizes.prompt_length
+        return self._empty_cache(1, longest + sizes.prefill_chunk)
 
     def _empty_state(self) -> DecodeState:
         slots = self.sizes.slots
@@ -250,10 +252,11 @@ class Engine:
         self, logits: jax.Array, length: jax.Array, settings: Settings
     ) -> tuple[Heads, ResultTokens]:
         ones = jnp.ones_like(settings.budget)
-        tokens, logp = draw(jnp.repeat(logits, len(ones), axis=0), settings, ones - 1)
-        heads = Heads(settings, tokens, ones * length, ones, goes_on(tokens, ones, settings))
+        tokens, logp = draw(jnp.repeat(logits, len(ones), axis=0), settings, settings.start)
+        counts = settings.start + 1
+        heads = Heads(settings, tokens, ones * length, counts, goes_on(tokens, counts, settings))
         valid = settings.budget > 0
-        return heads, ResultTokens.of(tokens[:, None], valid[:, None], ones, logp[:, None])
+        return heads, ResultTokens.of(tokens[:, None], valid[:, None], counts, logp[:, None])
 
     def _fill_slots(
         self, state: DecodeState, cache: list[KV], heads: Heads, slots: jax.Array

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 from jaxrl4llm.models.body import Body
 from jaxrl4llm.models.decoder import Decoder
@@ -13,7 +14,7 @@ from jaxrl4llm.sharding.room import bytes_per_device
 
 _ADVICE = ", lower Rollout.slots or --max-new-tokens, or raise the rollout's tensor axis"
 # An engine holds programs and no arrays, so a second run in one process need not trace them again.
-_own_engine = functools.lru_cache(maxsize=8)(Engine)
+_own_engine = functools.lru_cache(maxsize=16)(Engine)
 
 
 def hold_weights(model: Body) -> Decoder:
@@ -21,18 +22,29 @@ def hold_weights(model: Body) -> Decoder:
     role, name = ("judge", "judge") if model.placement.role == "judge" else ("rollout", "sampler")
     decoder = model.decoder_for(role)
     size = bytes_per_device(sampler_weights(decoder))
-    model.placement.room.hold(f"{name}'s weights", decoder.mesh, size)
+    model.placement.room.hold(model.placement.named(f"{name}'s weights"), decoder.mesh, size)
     return decoder
 
 
 def fit_engine(
-    model: Body, rollout: Rollout, work: Mapping[str, int], build: BuildEngine = Engine
+    model: Body,
+    rollout: Rollout,
+    work: Mapping[str, Any],
+    build: BuildEngine = Engine,
+    share: float = 1,
 ) -> Steppable:
-    """`work` is that of `size_options`. Only our own engine's programs can be analysed."""
+    """`work` is that of `size_options`. Only our own engine's programs can be analysed.
+
+    Its cache takes at most this `share` of what is spare.
+    """
     decoder, room = hold_weights(model), model.placement.room
-    phase = "judging" if (judging := model.placement.role == "judge") else "sampling"
+    phase = (
+        "judging"
+        if (judging := model.placement.role == "judge")
+        else model.placement.named("sampling")
+    )
     build = _own_engine if build is Engine else build
-    options = size_options(decoder, rollout, room.spare(decoder.mesh), **work)
+    options = size_options(decoder, rollout, share * room.spare(decoder.mesh), **work)
     engine = room.fit(
         phase,
         decoder.mesh,

@@ -20,7 +20,10 @@ Suffices = Callable[[jax.Array], jax.Array]
 
 
 class Settings(NamedTuple):
-    """`[S]` each, but for `key` `[S, 2]` and `stop_ids` `[S, MAX_STOP_IDS]`."""
+    """`[S]` each, but for `key` `[S, 2]` and `stop_ids` `[S, MAX_STOP_IDS]`.
+
+    `start` counts the tokens that a reply had when it was interrupted.
+    """
 
     key: Any
     temperature: Any
@@ -28,6 +31,7 @@ class Settings(NamedTuple):
     top_p: Any
     budget: Any
     stop_ids: Any
+    start: Any
 
 
 def settings_for(requests: Sequence[Request], stop_ids: Sequence[int], rows: int) -> Settings:
@@ -39,6 +43,7 @@ def settings_for(requests: Sequence[Request], stop_ids: Sequence[int], rows: int
         top_p=np.ones(rows, np.float32),
         budget=np.zeros(rows, np.int32),
         stop_ids=np.full((rows, MAX_STOP_IDS), -1, np.int32),
+        start=np.zeros(rows, np.int32),
     )
     for row, request in enumerate(requests):
         sampling = request.sampling

@@ -1,8 +1,7 @@
 """Continuous batching: the host side of sampling, stepped by its caller."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, deque
+from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -13,55 +12,15 @@ from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.base.records import EMBEDDED, Completion, Finish, Request, RequestId, Sampling
 from jaxrl4llm.base.sizes import round_up
 from jaxrl4llm.models.model import Model
+from jaxrl4llm.rollout.draft import Draft
 from jaxrl4llm.rollout.engine import Engine, ExistingPrefix, Prefix
 from jaxrl4llm.rollout.fitting import fit_engine
-from jaxrl4llm.rollout.results import ResultTokens, SlotData
+from jaxrl4llm.rollout.results import ResultTokens
 from jaxrl4llm.rollout.sampling import all_stop_ids, settings_for
 from jaxrl4llm.rollout.sizing import Rollout
 from jaxrl4llm.rollout.stepping import BuildEngine, Steppable
 from jaxrl4llm.sharding import hosts
-
-
-@dataclass
-class _Reply:
-    request: Request
-    stop_ids: list[int]
-    tokens: list[int] = field(default_factory=list)
-    logp: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    searched: int = 0
-    met_stop_string: bool = False
-
-    def extend(self, drawn: SlotData, version: int) -> None:
-        count = int(drawn.valid.sum())
-        self.tokens += drawn.tokens[0, :count].tolist()
-        self.logp += drawn.log_prob[0, :count].tolist()
-        self.versions += [version] * count
-
-    def cut_at_stop_string(self, decode: Callable[[Sequence[int]], str]) -> bool:
-        """Drops what was drawn after the first one, so the size of a dispatch changes nothing."""
-        if not (strings := self.request.sampling.stop_strings):
-            return False
-        # A token is at least a byte, and some tokenizers drop a space at the very beginning.
-        span = max(len(string.encode(errors="replace")) for string in strings) + 1
-        for end in range(self.searched + 1, len(self.tokens) + 1):
-            text = decode(self.tokens[max(end - span, 0) : end])
-            if any(string in text for string in strings):
-                del self.tokens[end:], self.logp[end:], self.versions[end:]
-                self.met_stop_string = True
-                break
-        self.searched = len(self.tokens)
-        return self.met_stop_string
-
-    def finish(self) -> Finish | None:
-        if self.met_stop_string or self.tokens[-1] in self.stop_ids:
-            return "stop"
-        return "length" if len(self.tokens) == self.request.sampling.max_new_tokens else None
-
-    def completion(self, finish: Finish) -> Completion:
-        return Completion(
-            self.request, tuple(self.tokens), tuple(self.logp), tuple(self.versions), finish
-        )
+from jaxrl4llm.sharding.waiting import is_ready
 
 
 class _Kept(NamedTuple):
@@ -69,6 +28,13 @@ class _Kept(NamedTuple):
 
     tokens: tuple[int, ...]
     cache: Any
+
+
+class _Dispatch(NamedTuple):
+    """Results that are on their way, each with the row that belongs to each slot."""
+
+    drawn: list[tuple[dict[int, int], ResultTokens]]
+    version: int
 
 
 class Sampler:
@@ -85,11 +51,14 @@ class Sampler:
         prompt_length: The longest prompt, in tokens.
         max_new_tokens: The largest budget.
         episodes: How many may be between two turns at once.
+        resumes: Whether replies may be interrupted and go on, which takes a longer prefill.
         rollout: Overrides the sizes that are chosen from these.
         engine: Builds the engine that is stepped, from the decoder and those sizes.
+        fitted: An engine that is built already.
 
     Attributes:
-        prefilled: How many prompt tokens it has computed.
+        work: Counts of `dispatches`, their `decode_steps`, those times the slots (`slot_steps`),
+            and the tokens that were `decoded` and `prefilled`.
     """
 
     def __init__(
@@ -100,14 +69,17 @@ class Sampler:
         prompt_length: int,
         max_new_tokens: int,
         episodes: int = 0,
+        resumes: bool = False,
         rollout: Rollout = Rollout(),
         engine: BuildEngine = Engine,
+        fitted: Steppable | None = None,
     ) -> None:
         def fit(prompt_length: int) -> Steppable:
             work = {"replies": replies, "max_new_tokens": max_new_tokens, "episodes": episodes}
-            return fit_engine(model, rollout, work | {"prompt_length": prompt_length}, engine)
+            work |= {"prompt_length": prompt_length, "resumes": resumes}
+            return fit_engine(model, rollout, work, engine)
 
-        self.engine, self._fit = fit(prompt_length), fit
+        self.engine, self._fit = fitted or fit(prompt_length), fit
         self._usual = self.engine.sizes.prompt_length
         self._engines = {self._usual: self.engine}
         self.enrolled = hosts.enrol(self)
@@ -115,48 +87,81 @@ class Sampler:
         self._state: Any = None
         self._params: Params = {}
         self._version = 0
-        self._waiting: deque[_Reply] = deque()
-        self._running: dict[int, _Reply] = {}
+        self._waiting: deque[Draft] = deque()
+        self._running: dict[int, Draft] = {}
         self._last: tuple[Request, Prefix] | None = None
         self._kept: dict[RequestId, _Kept] = {}
-        self.prefilled = 0
+        self.work: Counter[str] = Counter()
+        self._dispatched: _Dispatch | None = None
+        self._done: dict[RequestId, Completion] = {}
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self._running)
+        return bool(self._waiting or self._running or self._done)
+
+    @property
+    def slots(self) -> int:
+        return self.engine.sizes.slots
+
+    @property
+    def devices(self) -> frozenset[Any]:
+        return frozenset(self.engine.decoder.mesh.devices.flat)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `collect` would return at once."""
+        return is_ready(self._dispatched)
 
     def set_params(self, params: Params, version: int = 0) -> None:
-        """Copies new weights in. Running replies keep the keys and values they have cached."""
-        self._params, self._last = {}, None  # Freed first, so that two copies never coexist.
-        self._kept.clear()
+        """Copies new weights in. Replies keep the keys and values that they have cached."""
+        self.drop_params()  # First, so that two copies never coexist.
         self._params, self._version = self.engine.load_params(params), version
+
+    def drop_params(self) -> None:
+        self._params, self._last = {}, None
+
+    def share_params(self, other: "Sampler") -> None:
+        self._params, self._version, self._last = other._params, other._version, None
+
+    @hosts.mirrored
+    def interrupt(self) -> None:
+        """Frees every cache. The replies go on from their tokens so far, before any that wait."""
+        self._receive()
+        self._waiting.extendleft(sorted(self._running.values(), key=_order, reverse=True))
+        self._running, self._kept, self._state, self._last = {}, {}, None, None
 
     @hosts.mirrored
     def reserve(self, prompt_length: int) -> None:
         """Makes room for a longer prompt than it was built for, or goes back to its usual size."""
-        length = self._usual
+        length, now = self._usual, self.engine.sizes.prompt_length
         if prompt_length > length:
             length = round_up(prompt_length, 1 << max(prompt_length.bit_length() - 2, 7))
-        if length != self.engine.sizes.prompt_length:
-            require(not self.busy, "the sampler has unfinished requests; step or abort them first.")
+        if length > now or (length < now and not self.busy):
+            self.interrupt()
             if length not in self._engines:
                 self._engines[length] = self._fit(length)
-            self.engine, self._last = self._engines[length], None
-            self._state, self._kept = None, {}
+            self.engine = self._engines[length]
 
     def next_logits(self, prompts: Iterable[tuple[int, ...]]) -> list[np.ndarray]:
         """`[V]` for the token after each prompt. Nothing is decoded."""
         self._last = None
-        requests = [self._reply_to(Request((), prompt, Sampling(1))).request for prompt in prompts]
-        return [np.asarray(self._start([request])[0].logits)[0] for request in requests]
+        replies = [self._reply_to(Request((), prompt, Sampling(1))) for prompt in prompts]
+        return [np.asarray(self._start([reply])[0].logits)[0] for reply in replies]
 
     @hosts.mirrored
-    def submit(self, request: Request) -> None:
+    def submit(self, request: Request, so_far: Completion | None = None) -> None:
+        """`so_far` is what `abort` returned, here or on another sampler."""
+        reply = self._reply_to(request)
+        if so_far and so_far.finish != "abort":
+            self._done[request.id] = so_far
+            return
+        if so_far:
+            reply.resume(so_far)
         if not self.busy:  # So that rounding does not depend on what an earlier batch left.
             self._last = None
         # Its cache would otherwise be pushed out by those of episodes that have yet to begin.
         skips = request.id[:-1] in self._kept
-        (self._waiting.appendleft if skips else self._waiting.append)(self._reply_to(request))
+        (self._waiting.appendleft if skips else self._waiting.append)(reply)
 
     @hosts.mirrored
     def forget(self, episode: RequestId) -> None:
@@ -172,6 +177,9 @@ class Sampler:
     @hosts.mirrored
     def abort(self, request_id: RequestId) -> Completion:
         """Withdraws a request and returns what it has so far."""
+        self._receive()
+        if request_id in self._done:
+            return self._done.pop(request_id)
         for slot, reply in self._running.items():
             if reply.request.id == request_id:
                 self._state = self.engine.release(self._state, slot)
@@ -186,25 +194,28 @@ class Sampler:
     @hosts.mirrored
     def step(self) -> list[Completion]:
         """Fills the free slots, decodes a few tokens, and returns the replies that ended."""
+        self.dispatch()
+        return self.collect()
+
+    @hosts.mirrored
+    def dispatch(self) -> None:
+        """The first half of `step`. It does not wait for the device."""
         require(self._params, "the sampler has no weights; call set_params(params) first.")
+        if self._dispatched or self._done:
+            return
         drawn = self._admit()
         if self._running:
             self._state, results = self.engine.generate(
                 self._params, self._state, until_free=bool(self._waiting)
             )
             drawn.append(({slot: slot for slot in self._running}, results))
-        # Results are fetched only now, so that the device never waits between the calls above.
-        for rows, results in drawn:
-            on_host = results.convert_to_numpy()
-            for slot, row in rows.items():
-                self._running[slot].extend(on_host.get_result_at_slot(row), self._version)
-        for slot, reply in self._running.items():
-            if reply.cut_at_stop_string(self._decode):
-                self._state = self.engine.release(self._state, slot)
-        ended = {slot: end for slot, reply in self._running.items() if (end := reply.finish())}
-        for slot in ended:
-            self._keep(slot)
-        return self._end(ended)
+            self._dispatched = _Dispatch(drawn, self._version)
+
+    @hosts.mirrored
+    def collect(self) -> list[Completion]:
+        self._receive()
+        done, self._done = self._done, {}
+        return list(done.values())
 
     def complete(self, requests: Iterable[Request]) -> list[Completion]:
         """Draws all of `requests` on an idle sampler, and returns them in the same order."""
@@ -215,6 +226,26 @@ class Sampler:
         while self.busy:
             self.step()
         return [reply.completion(reply.finish() or "abort") for reply in replies]
+
+    def _receive(self) -> None:
+        if not self._dispatched:
+            return
+        (drawn, version), self._dispatched = self._dispatched, None
+        for rows, results in drawn:
+            on_host = results.convert_to_numpy()
+            found = {slot: on_host.get_result_at_slot(row) for slot, row in rows.items()}
+            for slot, own in found.items():
+                self._running[slot].extend(own, version)
+        counts = [int(own.valid.sum()) for own in found.values()]
+        steps = {"decode_steps": max(counts), "slot_steps": max(counts) * self.slots}
+        self.work.update(dispatches=1, decoded=sum(counts), **steps)
+        for slot, reply in self._running.items():
+            if reply.cut_at_stop_string(self._decode):
+                self._state = self.engine.release(self._state, slot)
+        ended = {slot: end for slot, reply in self._running.items() if (end := reply.finish())}
+        for slot in ended:
+            self._keep(slot)
+        self._done |= {completion.request.id: completion for completion in self._end(ended)}
 
     def _keep(self, slot: int) -> None:
         reply, most = self._running[slot], self.engine.sizes.kept_caches
@@ -230,11 +261,13 @@ class Sampler:
 
     def _end(self, ends: dict[int, Finish]) -> list[Completion]:
         completions = [self._running.pop(slot).completion(end) for slot, end in ends.items()]
-        if not (self.busy or self._kept):  # The learner gets the cache's memory.
+        if not (
+            self._waiting or self._running or self._kept
+        ):  # The learner gets the cache's memory.
             self._state = self._last = None
         return completions
 
-    def _reply_to(self, request: Request) -> _Reply:
+    def _reply_to(self, request: Request) -> Draft:
         sizes, length = self.engine.sizes, len(request.prompt)
         require(
             0 < length <= sizes.prompt_length
@@ -249,7 +282,7 @@ class Sampler:
             f"request {request.id} has embeddings of shape {np.shape(request.embeddings)}; this "
             f"model takes [E, {width}].",
         )
-        return _Reply(request, all_stop_ids(request.sampling, self._stop_ids))
+        return Draft(request, all_stop_ids(request.sampling, self._stop_ids))
 
     def _admit(self) -> list[tuple[dict[int, int], ResultTokens]]:
         """Returns first tokens, each with the row that belongs to each slot."""
@@ -261,22 +294,28 @@ class Sampler:
         while free and self._waiting:
             siblings = self._next_siblings(min(len(free), sizes.fanout))
             slots, free = free[: len(siblings)], free[len(siblings) :]
-            prefix, first = self._start([reply.request for reply in siblings])
+            prefix, first = self._start(siblings)
             self._state = self.engine.bulk_insert(prefix, self._state, slots)
             self._running.update(zip(slots, siblings, strict=True))
             firsts.append(({slot: row for row, slot in enumerate(slots)}, first))
         return firsts
 
-    def _next_siblings(self, most: int) -> list[_Reply]:
+    def _next_siblings(self, most: int) -> list[Draft]:
         siblings = [self._waiting.popleft()]
-        first = siblings[0].request
-        while len(siblings) < most and self._waiting and _same(self._waiting[0].request, first):
+        first = siblings[0].asked
+        while len(siblings) < most and self._waiting and _same(self._waiting[0].asked, first):
             siblings.append(self._waiting.popleft())
         return siblings
 
-    def _start(self, requests: list[Request]) -> tuple[Prefix, ResultTokens]:
-        request, prompt = requests[0], requests[0].prompt
-        settings = settings_for(requests, self._stop_ids, self.engine.sizes.fanout)
+    def _start(self, replies: list[Draft]) -> tuple[Prefix, ResultTokens]:
+        requests, request = [reply.request for reply in replies], replies[0].asked
+        prompt, sizes = request.prompt, self.engine.sizes
+        require(
+            len(prompt) <= sizes.prompt_length or sizes.resumes,
+            f"request {request.id} is too long to go on; build the sampler with resumes=True.",
+        )
+        settings = settings_for(requests, self._stop_ids, sizes.fanout)
+        settings.start[: len(replies)] = [len(reply.tokens) for reply in replies]
         kept = self._kept.get(request.id[:-1])
         for sibling in requests:
             self._kept.pop(sibling.id[:-1], None)
@@ -284,7 +323,7 @@ class Sampler:
             return self.engine.branch(self._last[1], settings)
         existing = self._longest_known(prompt, kept)
         rest = prompt[len(existing.common_prefix_tokens) :] if existing else prompt
-        self.prefilled += len(rest)
+        self.work["prefilled"] += len(rest)
         self._last = None
         prefix, first = self.engine.prefill(
             params=self._params,
@@ -306,6 +345,10 @@ class Sampler:
         if self._last and shared:
             return ExistingPrefix(self._last[1].cache, prompt[:shared])
         return None
+
+
+def _order(reply: Draft) -> RequestId:
+    return reply.request.id
 
 
 def _common_length(one: tuple[int, ...], other: tuple[int, ...]) -> int:

@@ -1,9 +1,9 @@
 """The engine's fixed shapes: those that the work asks for, and smaller ones to fall back on."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
-from jaxrl4llm.base.errors import require_at_least
+from jaxrl4llm.base.errors import require_at_least, require_positive
 from jaxrl4llm.base.sizes import ceil_div, round_up
 from jaxrl4llm.models.decoder import Decoder
 from jaxrl4llm.sharding.mesh import on_cpu
@@ -19,15 +19,28 @@ class Rollout:
         tokens_per_dispatch: Tokens decoded for each slot between two visits to the host.
         kept_caches: Episodes whose cache is kept while they wait between turns. By default, up to
             twice the slots. Beyond that, the one that has waited longest is computed again.
+        pools: Samplers that work side by side, by name. Each is a mesh, which may also have
+            `slots=N`, or the URL of a `jaxrl4llm pool`.
+        prefill_ratio: The prompt tokens for each drawn one, from which a domain goes to the pools
+            whose names begin with `prefill`, and not to those that begin with `decode`.
+        pool_seconds: A pool that does not answer for so long has failed.
     """
 
     slots: int | None = None
     tokens_per_dispatch: int = 16
     kept_caches: int | None = None
+    pools: Mapping[str, str] = field(default_factory=dict)
+    prefill_ratio: float = 8.0
+    pool_seconds: float = 60.0
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "slots", "tokens_per_dispatch")
-        require_at_least(0, self, "kept_caches")
+        require_at_least(0, self, "kept_caches", "prefill_ratio")
+        require_positive("Rollout", pool_seconds=self.pool_seconds)
+
+    @property
+    def remote_pools(self) -> dict[str, str]:
+        return {name: spec for name, spec in self.pools.items() if "://" in spec}
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,7 @@ class EngineSizes:
     fanout: int
     tokens_per_dispatch: int
     kept_caches: int = 0
+    resumes: bool = False
 
 
 def size_options(
@@ -50,6 +64,7 @@ def size_options(
     prompt_length: int,
     max_new_tokens: int,
     episodes: int = 0,
+    resumes: bool = False,
 ) -> Iterator[EngineSizes]:
     """With ever fewer slots, beginning with the most whose cache alone fits in `spare` bytes."""
     cpu, shards = on_cpu(decoder.mesh), ways(decoder.mesh, SLOTS)
@@ -68,6 +83,7 @@ def size_options(
             fanout=min(slots, 8),
             tokens_per_dispatch=rollout.tokens_per_dispatch,
             kept_caches=min(kept, episodes),
+            resumes=resumes,
         )
         if rollout.slots or slots <= shards:
             return

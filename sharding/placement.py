@@ -47,6 +47,7 @@ class Placement:
         room: What is kept on them.
         role: That for which weights are read.
         tokens: The longest episode, once that is known.
+        label: Tells a further sampler's seat from the usual one.
     """
 
     seats: Mapping[str, Seat]
@@ -55,6 +56,18 @@ class Placement:
     room: Room = field(default_factory=Room)
     role: str = "learner"
     tokens: int = 0
+    label: str = ""
+
+    def with_rollout(self, spec: str) -> "Placement":
+        """Without `devices=`, the new seat has those of the old."""
+        by_host, (sizes, numbers) = _by_host(self.everything), _parse_settings(spec, spec)
+        old = self.seats.get("rollout", self.seats["learner"]).devices
+        usual = [number for number, device in enumerate(by_host[0]) if device in old]
+        seat = _seat(spec, sizes, numbers or usual, by_host)
+        return replace(self, seats={**self.seats, "rollout": seat}, label=spec)
+
+    def named(self, name: str) -> str:
+        return f"{name} ({self.label})" if self.label else name
 
     def of(self, role: str) -> "Placement":
         return replace(self, role=role)
@@ -72,27 +85,38 @@ class Placement:
         return make_mesh(sizes, seat.devices, arrange=len(seat.devices) == len(self.everything))
 
 
-def place(spec: str | None = None, devices: Sequence[Any] | None = None) -> Placement:
-    """`devices` stands in for JAX's own, which are those of all hosts."""
+def place(
+    spec: str | None = None, devices: Sequence[Any] | None = None, others: Sequence[str] = ()
+) -> Placement:
+    """`devices` stands in for JAX's own, which are those of all hosts.
+
+    The learner keeps off the devices that `others`, the meshes of further samplers, name.
+    """
     if runs := devices is None:
         hosts.join()
         devices = jax.devices()
     assert devices
-    ordered = sorted(devices, key=lambda device: device.process_index)
-    by_host = [list(own) for _, own in groupby(ordered, lambda device: device.process_index)]
-    wishes = _parse(spec or "")
+    by_host, wishes = _by_host(devices), _parse(spec or "")
     claimed = {n for _, numbers in wishes.values() for n in numbers or ()}
+    taken = {n for other in others if other for n in _parse_settings(other, other)[1] or ()}
     everything = range(len(by_host[0]))
     sizes, numbers = wishes.pop("learner", ({}, None))
-    left = [n for n in everything if n not in claimed]
+    left = [n for n in everything if n not in claimed | taken]
     if not left or math.prod(sizes.values()) > len(left) * len(by_host):
         left = list(everything)
     seats = {"learner": _seat(spec, sizes, numbers or left, by_host)}
     for role, (sizes, own) in wishes.items():
         seats[role] = _seat(spec, sizes, own or numbers or left, by_host)
-    if (used := len({one for seat in seats.values() for one in seat.devices})) < len(devices):
+    seated = {one for seat in seats.values() for one in seat.devices}
+    seated |= {own[n] for own in by_host for n in taken if n < len(own)}
+    if (used := len(seated)) < len(devices):
         _log.warning("mesh %r uses %d of %d devices.", spec, used, len(devices))
     return Placement(seats, tuple(devices), runs)
+
+
+def _by_host(devices: Sequence[Any]) -> list[list[Any]]:
+    ordered = sorted(devices, key=lambda device: device.process_index)
+    return [list(own) for _, own in groupby(ordered, lambda device: device.process_index)]
 
 
 def _seat(

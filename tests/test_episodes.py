@@ -13,7 +13,6 @@ import pytest
 
 import jaxrl4llm
 from jaxrl4llm import Interaction, Rollout, RunFailed, Sampler, Sampling, UsageError, collate, envs
-from jaxrl4llm.agents.interactions import Interactions
 from jaxrl4llm.agents.settings import Resampling
 from jaxrl4llm.base.errors import Interrupted
 from jaxrl4llm.data.domains import load_domains
@@ -22,6 +21,7 @@ from jaxrl4llm.learner.packing import Layout, pack
 from jaxrl4llm.loop.casting import Company, as_tasks
 from jaxrl4llm.loop.scoring import RunScorer
 from jaxrl4llm.rewards.workers import Workers
+from jaxrl4llm.rollout.runner import Drawing
 from tests import tiny, toy_envs
 from tests.support import (
     ONE_DEVICE,
@@ -59,8 +59,9 @@ def play(policy, env, *, tasks=2, samples=2, sampler=None, poll=lambda done: Non
         scorer = RunScorer(domains, Workers(), None, None, None)
         company = Company(domains, scorer, settings, (), None, cleanup)
         speaker = company.speaker(sampler, policy.model.tokenizer, LONGEST)
-        episodes = Interactions(company.cast, speaker, settings, Sampling(BUDGET), samples, 0)
-        return episodes.run(dict(enumerate(as_tasks(domains[0].data, ""))), poll)
+        drawing = Drawing(Sampling(BUDGET), samples, 0, guide=company.guide)
+        tasks = dict(enumerate(as_tasks(domains[0].data, "")))
+        return company.runner(speaker).run(tasks, drawing, poll)
 
 
 def episodes_of(groups):
@@ -127,7 +128,10 @@ def test_each_token_of_a_ten_turn_episode_is_computed_once(chat):
     (group,) = play(chat, lambda: Signals(10), tasks=1, samples=1, sampler=sampler)
     drawn = [len(turn.completion.tokens) for turn in group.turns]
     # A reply's last token goes through the model with the next observation.
-    assert len(drawn) == 10 and sampler.prefilled == len(whole(group.turns[-1])) - sum(drawn) + 9
+    assert (
+        len(drawn) == 10
+        and sampler.work["prefilled"] == len(whole(group.turns[-1])) - sum(drawn) + 9
+    )
     assert packed_tokens(collate([group]))[0] == len(whole(group.turns[-1])) - 1
 
 
@@ -135,7 +139,7 @@ def test_episodes_are_the_same_whatever_is_kept_for_them(chat):
     samplers = [sampler_for(chat, kept_caches=count) for count in (8, 1)]
     ample, scarce = (play(chat, lambda: Signals(4), tasks=6, sampler=one) for one in samplers)
     assert [whole(t) for g in ample for t in g.turns] == [whole(t) for g in scarce for t in g.turns]
-    assert samplers[0].prefilled < samplers[1].prefilled
+    assert samplers[0].work["prefilled"] < samplers[1].work["prefilled"]
     assert all(one._state is None and not one._kept for one in samplers)
 
 
@@ -324,7 +328,9 @@ def test_a_mix_with_an_expert_resumes_exactly_and_compiles_once(run_flags, tmp_p
         patch.setattr("jaxrl4llm.loop.health.Health.check", lambda *_: counts.append(len(names)))
         resumed = jaxrl4llm.train(out / "config.gin", out=out)
     assert_trees_identical(resumed.params, unbroken.params)
-    exact = [[m | {"logp_gap": 0} for m in run.metrics] for run in (resumed, unbroken)]
+    # These depend on which episodes meet in the sampler.
+    by_chance = dict.fromkeys(["logp_gap", "decode_steps", "occupancy", "prefill_tokens"])
+    exact = [[m | by_chance for m in run.metrics] for run in (resumed, unbroken)]
     assert without_timing(exact[0]) == without_timing(exact[1]) and counts[0] == counts[1]
 
 

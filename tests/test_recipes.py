@@ -17,6 +17,7 @@ from tests.support import (
 )
 
 FROM_DATA = {"sft", "dpo", "ipo", "simpo"}
+SCHEDULES = {"flash", "areal", "april", "rollpacker", "disaggregated"}
 MULTI_TURN = {"rebn", "starpo", "gigpo", "ipa"}
 NEAR = "attention_scores.nearest = 2"
 CRITIC = ["critic_learning_rate = 0.003", "Critics.warm_up = 2"]
@@ -32,10 +33,13 @@ FOR_A_TINY_MODEL = {
 
 
 @pytest.mark.parametrize(
-    "recipe", sorted(shipped().keys() - FROM_DATA - {"quickstart", "quickstart_agent"} - MULTI_TURN)
+    "recipe",
+    sorted(
+        shipped().keys() - FROM_DATA - {"quickstart", "quickstart_agent"} - MULTI_TURN - SCHEDULES
+    ),
 )
 def test_a_tiny_model_learns(flags, tmp_path, recipe):
-    """Recipes on given replies learn in test_given_replies.py, and others in test_episodes.py."""
+    """The other recipes learn in test_given_replies.py, test_episodes.py and test_schedules.py."""
     changes = {"steps": 40, "eval_every": 40, "save_every": 0}
     bindings = [SHORT_ROWS, *FOR_A_TINY_MODEL.get(recipe, [])]
     run = jaxrl4llm.train(recipe, **flags | changes, bindings=bindings, out=tmp_path)

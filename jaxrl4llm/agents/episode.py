@@ -44,7 +44,7 @@ class Voice(Protocol):
 
 
 class Episode:
-    """`first` is what its requests have in common; their ids get the turn's number added."""
+    """Its requests are like `first`, with the turn's number at the end of their ids."""
 
     def __init__(self, voice: Voice, first: Request, max_turns: int) -> None:
         self._voice, self._first, self._max_turns = voice, first, max_turns
@@ -88,7 +88,7 @@ class Episode:
         return Trajectory(tuple(self.turns[replayed:]), end, reason, replayed)
 
     def close(self) -> None:
-        self._voice.close(self._first.id)
+        self._voice.close(self._first.id[:-1])
 
     def _next_request(self, budget: int | None, stops: Sequence[str]) -> Request:
         if self.is_over:
@@ -100,8 +100,9 @@ class Episode:
             stop_strings=(*usual.stop_strings, *stops),
         )
         self._begun += 1
-        own = (*self._first.id, number)
-        return replace(self._first, id=own, sampling=sampling, goes_on=not self.is_over)
+        first = self._first
+        own, stream = (*first.id[:-1], number), first.stream and (*first.stream[:-1], number)
+        return replace(first, id=own, stream=stream, sampling=sampling, goes_on=not self.is_over)
 
     def add(self, completion: Completion, text: str, messages: Sequence[Message]) -> Turn:
         """Turns stand in the order in which they were asked for."""

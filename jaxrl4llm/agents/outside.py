@@ -8,12 +8,13 @@ import shutil
 import tempfile
 import time
 from collections import deque
+from collections.abc import Collection
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from jaxrl4llm.agents.command import read_command
 from jaxrl4llm.agents.episode import Episode, LimitReached
-from jaxrl4llm.agents.players import Played, Script, answer_of
+from jaxrl4llm.agents.players import answer_of
 from jaxrl4llm.agents.settings import Interaction
 from jaxrl4llm.agents.warden import Warden
 from jaxrl4llm.base.errors import UsageError, describe_error, require
@@ -21,6 +22,7 @@ from jaxrl4llm.base.records import Completion, Score, Task, as_messages
 from jaxrl4llm.checkpoint.logs import to_lines
 from jaxrl4llm.models.tokenizer import Tokenizer
 from jaxrl4llm.rollout.desk import Watch
+from jaxrl4llm.rollout.races import Played, Script
 from jaxrl4llm.serving.calls import Call, Refusal, Responder
 from jaxrl4llm.serving.server import listen, serving
 
@@ -73,8 +75,10 @@ class _Caller:
 
 
 class AgentPlayer:
-    def __init__(self, command: str, settings: Interaction) -> None:
-        self._words, self._settings = read_command(command), settings
+    """`scored` names the domains that have a reward of the run's."""
+
+    def __init__(self, command: str, settings: Interaction, scored: Collection[str]) -> None:
+        self._words, self._settings, self._scored = read_command(command), settings, scored
         require(
             shutil.which(self._words[0]),
             f"--agent begins with {self._words[0]!r}, which is no program; write the whole "
@@ -97,7 +101,7 @@ class AgentPlayer:
             caller = _Caller(episode, self._tokenizer)
             try:
                 status = await self._with_key(caller, task, Path(name))
-                return self._outcome(episode, caller.limit, status, Path(name))
+                return self._outcome(episode, caller.limit, status, task, Path(name))
             except Exception as error:
                 return Played(episode.ended("error", describe_error(error)))
 
@@ -154,7 +158,12 @@ class AgentPlayer:
         }
 
     def _outcome(
-        self, episode: Episode, limit: LimitReached | None, status: int | None, folder: Path
+        self,
+        episode: Episode,
+        limit: LimitReached | None,
+        status: int | None,
+        task: Task,
+        folder: Path,
     ) -> Played:
         """An agent that fails because a limit refused its call was truncated, and did not fail."""
         said = _ending(folder / "errors", _MOST_ERROR_BYTES).rpartition("\n")[2]
@@ -166,6 +175,9 @@ class AgentPlayer:
         require(episode.turns, "the agent made no call; have it use $OPENAI_BASE_URL.")
         if paid := (folder / "reward").exists():
             episode.settle(Score(_number(_ending(folder / "reward", 100))))
+        elif task.domain not in self._scored and not limit:  # One that was cut off earned nothing.
+            advice = "pass --reward, or have the agent write a number to $JAXRL4LLM_REWARD"
+            episode.settle(Score(None, f"there is no reward; {advice}"))
         end = episode.ended("truncated", limit.limit) if limit else episode.ended("terminated")
         if paid:
             return Played(end)

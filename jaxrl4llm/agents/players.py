@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from jaxrl4llm.agents.episode import Episode, LimitReached
@@ -17,24 +16,9 @@ from jaxrl4llm.envs.hosting import Hosted
 from jaxrl4llm.envs.protocol import Env, framed
 from jaxrl4llm.envs.tools import WithTools, find_tools
 from jaxrl4llm.envs.wrappers import History
+from jaxrl4llm.rollout.races import Played, Script
 
 _CALLS_A_TURN = 10
-
-
-@dataclass(frozen=True)
-class Script:
-    """The turns that an expert takes: these `replies` first, or with `whole` all of them."""
-
-    replies: Sequence[str] = ()
-    whole: bool = False
-
-
-@dataclass(frozen=True)
-class Played:
-    """An episode, with the text that the run's own reward is to score, if any."""
-
-    trajectory: Trajectory
-    answer: str | None = None
 
 
 def answer_of(trajectory: Trajectory) -> str:

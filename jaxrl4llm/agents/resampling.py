@@ -1,26 +1,22 @@
 """IPA's chunk-level resampling; `Resampling` describes it."""
 
 import logging
-from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
-from jaxrl4llm.agents.players import Script
 from jaxrl4llm.agents.settings import Resampling
 from jaxrl4llm.base.records import Group, Score, Trajectory
-from jaxrl4llm.base.threads import together
+from jaxrl4llm.rollout.races import Script
+from jaxrl4llm.rollout.runner import Guide
 
 _log = logging.getLogger(__name__)
 
 
-async def resampled(
-    plain: Group, play: Callable[[Script], Coroutine[Any, Any, Group]], settings: Resampling
-) -> list[Group]:
-    """Every group that was sampled for the task. One of them is kept."""
+def resampled(settings: Resampling, plain: Group) -> Guide:
+    """Returns every group that was sampled for the task. One of them is kept."""
     if not plain.rewards or any(episode.passed for episode in plain.trajectories):
         return [plain]
-    (shown,) = (await play(Script(whole=True))).trajectories
+    (shown,) = (yield [Script(whole=True)])[0].trajectories
     if not shown.passed:
         _warn_once(shown.error or "it did not succeed within the episode's limits")
         return [plain]
@@ -28,7 +24,7 @@ async def resampled(
     starts = range(len(replies) - 1, 0, -1)
     while starts and not any(map(_has_a_failure, tried)):
         now, starts = starts[: settings.at_once], starts[settings.at_once :]
-        tried += await together(play(Script(replies[:start])) for start in now)
+        tried += yield [Script(replies[:start]) for start in now]
     chosen = next(filter(_has_a_failure, tried), plain)
     lesson = shown.turns[: chosen.trajectories[0].replayed + 1]
     unpaid = Trajectory(tuple(replace(turn, score=Score(0.0)) for turn in lesson))

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from jaxrl4llm.agents.episode import LimitReached, Voice
 from jaxrl4llm.base.errors import UsageError, require
+from jaxrl4llm.base.protocols import Sampler
 from jaxrl4llm.base.records import Completion, Message, Request, RequestId
 from jaxrl4llm.base.text import before_any
 from jaxrl4llm.base.tool_calls import ToolCall, read_calls, write_call
@@ -15,28 +16,35 @@ from jaxrl4llm.models.conversation import Conversation, Tools
 from jaxrl4llm.models.tokenizer import Tokenizer
 from jaxrl4llm.rewards.endpoint import CallFailed, Endpoint
 from jaxrl4llm.rollout.desk import Desk, Watch
-from jaxrl4llm.rollout.source import reply_text
+from jaxrl4llm.rollout.replies import reply_text
 
 
 class Speaker(Protocol):
-    """Gives each episode a voice. `pump` and `clear` are as a `Desk`'s."""
+    """Gives each episode a voice. The other methods are as a `Desk`'s."""
+
+    @property
+    def sampler(self) -> Sampler | None: ...
 
     def voice(self) -> Voice: ...
 
-    def pump(self, seconds: float) -> None: ...
+    def patience(self, seconds: float) -> float: ...
 
-    def clear(self) -> None: ...
+    def listen(self, seconds: float) -> set[RequestId]: ...
+
+    def step(self) -> None: ...
+
+    def dismiss(self, episode: RequestId) -> int: ...
 
 
-class OwnSpeaker:
+class OwnSpeaker(Desk):
     def __init__(
-        self, desk: Desk, tokenizer: Tokenizer, longest_prompt: int, follow_template: bool
+        self, sampler: Sampler, tokenizer: Tokenizer, longest_prompt: int, follow_template: bool
     ) -> None:
-        self._parts, self._follows = (desk, tokenizer, longest_prompt), follow_template
-        self.pump, self.clear = desk.pump, desk.clear
+        super().__init__(sampler)
+        self.sampler, self._parts = sampler, (tokenizer, longest_prompt, follow_template)
 
     def voice(self) -> Voice:
-        return _OwnVoice(*self._parts, self._follows)
+        return _OwnVoice(self, *self._parts)
 
 
 class _OwnVoice:
@@ -84,17 +92,26 @@ class _OwnVoice:
 class RemoteSpeaker:
     """For evaluation only: its completions have the right lengths, and no real tokens."""
 
+    sampler = None
+
     def __init__(self, endpoint: Endpoint, model: str | None) -> None:
         self._endpoint, self._named = endpoint, {"model": model} if model else {}
 
     def voice(self) -> Voice:
         return self
 
-    def pump(self, seconds: float) -> None:
-        time.sleep(seconds)
+    def patience(self, seconds: float) -> float:
+        return seconds
 
-    def clear(self) -> None:
-        """Nothing outlives a call."""
+    def listen(self, seconds: float) -> set[RequestId]:
+        time.sleep(seconds)
+        return set()
+
+    def step(self) -> None:
+        """The service decodes."""
+
+    def dismiss(self, episode: RequestId) -> int:
+        return 0
 
     def close(self, episode: RequestId) -> None:
         """Nothing is kept between turns."""
@@ -134,7 +151,7 @@ class RemoteSpeaker:
             "messages": _with_call_ids(messages, bool(tools)),
             "max_tokens": sampling.max_new_tokens,
             "temperature": sampling.temperature,
-            "seed": hash((request.seed, *request.id)) % 2**31,
+            "seed": hash((request.seed, *(request.stream or request.id))) % 2**31,
             **{name: value for name, value in optional.items() if value},
         }
 

@@ -7,6 +7,7 @@ from jaxrl4llm.algorithms.algorithm import Algorithm, Outputs, Probe
 from jaxrl4llm.algorithms.attention import attention_credit, attention_scores
 from jaxrl4llm.algorithms.credit import (
     correct_mismatch,
+    importance_weights,
     leave_one_out,
     normalized,
     rewards_to_go,
@@ -64,6 +65,7 @@ __all__ = [
     "gigpo",
     "gspo",
     "imitate_expert",
+    "importance_weights",
     "ipa",
     "ipo",
     "keep_best",

@@ -49,12 +49,16 @@ class Algorithm:
             may also return `(loss, {name: [B, T] or [B]})`, to have those means logged, or `None`
             if it is off.
         critics: Supply the `[B, K, T]` column `values`, and learn the column `returns`.
+        correction: `Batch -> [B, T]` factors on the advantages that the terms see, for samples
+            from older weights. It may read `old_logp` at no cost, and is left out if another stage
+            reads `behavior_logp`.
     """
 
     credit: Sequence[Callable[..., Any]]
     weights: Callable[[Batch], jax.Array]
     terms: Sequence[Callable[[Batch, Outputs], Any]]
     critics: Critics | None = None
+    correction: Callable[[Batch], jax.Array] | None = None
 
     def initial_memory(self) -> list[Any]:
         """Each credit stage's first state, or `None`."""
@@ -86,6 +90,9 @@ class Algorithm:
         """The summed terms per token, and what they want logged."""
         total = jnp.zeros_like(outputs.logp)
         logged: Logged = {}
+        if self.correction and "advantages" in batch.derived:
+            logged["correction"] = factors = self.correction(batch)
+            batch = batch.with_columns(advantages=factors * batch["advantages"])
         for term in self.terms:
             if (result := term(batch, outputs)) is None:
                 continue

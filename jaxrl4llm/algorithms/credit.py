@@ -1,5 +1,6 @@
 """Stages that write or adjust the `advantages` column, without a critic."""
 
+import jax
 import jax.numpy as jnp
 
 from jaxrl4llm import advantages, losses
@@ -44,6 +45,13 @@ def rewards_to_go(batch: Batch, *, gamma: float = 1.0) -> Batch:
 def whiten(batch: Batch) -> Batch:
     """Gives the advantages mean 0 and variance 1 over the batch's tokens."""
     return batch.with_columns(advantages=advantages.whiten(batch["advantages"], batch.mask))
+
+
+def importance_weights(batch: Batch, *, level: Level = "token", cap: float = 2.0) -> jax.Array:
+    """`losses.mismatch_weights`, for `Algorithm.correction`. With a clip it is decoupled PPO."""
+    require_positive("importance_weights", cap=cap)
+    columns = batch["old_logp"], batch.behavior_logp, batch.mask
+    return jnp.where(batch.given, 1, losses.mismatch_weights(*columns, level=level, cap=cap))
 
 
 def correct_mismatch(

@@ -1,5 +1,6 @@
 """The seams between layers that may not import each other."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
@@ -32,6 +33,16 @@ class Sampler(Protocol):
     @property
     def busy(self) -> bool: ...
 
+    @property
+    def work(self) -> Counter[str]:
+        """Running counts of what it has done."""
+
+    @property
+    def devices(self) -> frozenset[Any]:
+        """Those that it is decoding on, or would be."""
+
+    def interrupt(self) -> None: ...
+
     def reserve(self, prompt_length: int) -> None: ...
 
     def submit(self, request: Request) -> None: ...
@@ -48,10 +59,13 @@ class Sampler(Protocol):
 
 
 class Scorer(Protocol):
-    """Scores one task's replies as they come. A failure is a `Score` with an error, never a 0."""
+    """Scores one task's replies as they come. A failure is a `Score` with an error, never a 0.
+
+    A reply that comes as `None` is left out.
+    """
 
     def submit(
-        self, row: Mapping[str, Any], domain: str, replies: Sequence[Future[Reply]]
+        self, row: Mapping[str, Any], domain: str, replies: Sequence[Future[Reply | None]]
     ) -> Future[list[Score]]: ...
 
     def wait(self, futures: Collection[Future[Any]], seconds: float) -> bool:
@@ -65,11 +79,26 @@ class TaskStream(Protocol):
     def draw(self, domain: str, number: int) -> Task: ...
 
 
+class Early(Protocol):
+    """Learns from some of a step's groups while the rest are drawn."""
+
+    @property
+    def devices(self) -> frozenset[Any]: ...
+
+    def learn(self, groups: list[Group]) -> None: ...
+
+
 class Source(Protocol):
     """Where the loop gets its episodes."""
 
-    def take(self, poll: Poll) -> list[Group]:
-        """One step's groups. If `poll` raises, the state is as it was before the call."""
+    def take(self, poll: Poll, early: Early | None = None) -> list[Group]:
+        """One step's groups, those that `early` was given included. If it raises, `restore` it."""
+
+    def overlap(self) -> bool:
+        """Does a little of the next steps' work while the learner waits, if there is any."""
+
+    def report(self) -> dict[str, Any]:
+        """Metrics of the work since the last `take` began."""
 
     def held_out(self, poll: Poll) -> list[Group]:
         """The groups to evaluate on. It leaves the state alone."""

@@ -89,7 +89,7 @@ class Request:
 
     Runs use the id `(draw, sample, turn)`. The rows of the `[E, D]` array `embeddings` take the
     places, in order, at which `prompt` holds -1. If it `goes_on`, the sampler keeps its cache for
-    the next request whose id differs only in the last number.
+    the next request whose id differs only in the last number. Pools route it by its `tag`.
     """
 
     id: RequestId
@@ -99,6 +99,7 @@ class Request:
     embeddings: Any = field(default=None, compare=False, repr=False)
     goes_on: bool = False
     stream: RequestId | None = None
+    tag: str = ""
 
     def __post_init__(self) -> None:
         require_at_least(0, self, "seed")
@@ -219,6 +220,7 @@ class Group:
     trajectories: tuple[Trajectory, ...]
     kept: bool = True
     demonstration: Trajectory | None = None
+    draw: int = 0
 
     @classmethod
     def of(cls, completions: Sequence[Completion], rewards: Sequence[float | None]) -> "Group":

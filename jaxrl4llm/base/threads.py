@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from functools import cache
 from typing import Any, TypeVar
@@ -16,13 +16,6 @@ def in_background(work: Coroutine[Any, Any, T]) -> Future[T]:
     with _STARTING:
         loop = _loop(os.getpid())
     return asyncio.run_coroutine_threadsafe(work, loop)
-
-
-async def together(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Unlike `asyncio.gather`, it ends only when all have, even if it is cancelled."""
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(work) for work in works]
-    return [task.result() for task in tasks]
 
 
 async def until(work: Coroutine[Any, Any, T], stop: Future[None]) -> T | None:

@@ -51,6 +51,7 @@ class RunFolder:
         self.evaluations = StepLog(place / "eval.jsonl")
         self.warm_up = StepLog(place / "warm_up.jsonl")
         self.tensorboard = place / "tensorboard"
+        self.timeline = place / "timeline.json"
         self._samples = place / "samples"
 
     @cached_property

@@ -130,6 +130,27 @@ def _serve(parser: _Parser) -> None:
     _drawing(parser)
 
 
+def _pool(parser: _Parser) -> None:
+    parser.add("model", metavar="MODEL", help="the run's model; only its description is read")
+    parser.add("--host", help="127.0.0.1 by default")
+    parser.add("--port", type=int, help="0 picks a free one (default 8100)")
+    parser.add(
+        "--slots", type=int, help="replies decoded at once; by default what the run has use for"
+    )
+    parser.add_flags("dtype", "mesh")
+
+
+def _simulate(parser: _Parser) -> None:
+    help = "recipes to compare with the synchronous schedule; by default those that are shipped"
+    parser.add("recipes", nargs="*", metavar="SCHEDULE", help=help)
+    parser.add("--chips", type=int, nargs="+", help="sizes of the cluster (default 16)")
+    parser.add("--lengths", metavar="RUN", help="take the episodes' lengths from a run's samples")
+    parser.add_flags("prompts", "samples", "steps", "seed")
+    help = "a setting of Workload, Cluster or Schedule, as in Workload.sigma=0.5; may be repeated"
+    parser.add("-b", "--bind", action="append", dest="bindings", metavar="BINDING", help=help)
+    parser.add("--json", action="store_true", dest="as_json", help="print an object a line")
+
+
 def _data(parser: _Parser) -> None:
     parser.add("data", metavar="D", help="a file, tfds:NAME[:SPLIT] or task:NAME")
     parser.add_flags(*_READING)
@@ -161,6 +182,8 @@ _COMMANDS: dict[str, tuple[Callable[..., None], Callable[[_Parser], None]]] = {
     "generate": (commands.generate, _generate),
     "attention": (commands.attention, _attention),
     "serve": (commands.serve, _serve),
+    "pool": (commands.pool, _pool),
+    "simulate": (commands.simulate, _simulate),
     "export": (commands.export, _export),
     "recipes": (commands.recipes, lambda parser: None),
 }

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import sys
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -124,6 +125,22 @@ def serve(model: str, jetstream: bool = False, **options: Any) -> None:
     loading = {name: options.pop(name) for name in options.keys() & _LOADING}
     run: Any = serve_jetstream if jetstream else partial(serve_chat, name=model)
     run(lambda: jaxrl4llm.load(model, **loading), announce, **options)
+
+
+def pool(model: str, **options: Any) -> None:
+    """Sample for a run in another process, until Ctrl-C or SIGTERM."""
+    from jaxrl4llm.loop.serving import serve_pool
+
+    serve_pool(model, lambda address: print(f"Serving a pool on {address}", flush=True), **options)
+
+
+def simulate(recipes: Sequence[str] = (), as_json: bool = False, **options: Any) -> None:
+    """Compare schedules on a virtual clock, for your lengths and your cluster."""
+    from jaxrl4llm.config.simulation import compare_schedules, table
+
+    results = compare_schedules(recipes, **options)
+    for line in map(json.dumps, results) if as_json else table(results):
+        print(printable(line), flush=True)
 
 
 def export(model: str, folder: str, **options: Any) -> None:

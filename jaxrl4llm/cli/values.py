@@ -16,6 +16,8 @@ def how_to_read(name: str) -> dict[str, Any]:
     kind = FLAGS[name].type
     if name in _BY_DOMAIN:
         return {"action": _ByDomain}
+    if name == "pools":
+        return {"action": _Named, "metavar": "NAME=MESH"}
     if kind is dict:
         return {"action": _Pairs, "metavar": "NAME=VALUE,...", "const": name == "columns"}
     return {bool: {"action": "store_true"}, list: {"action": "append"}}.get(kind, {"type": kind})
@@ -34,6 +36,16 @@ class _ByDomain(argparse.Action):
         if named and named[1] in earlier:
             raise argparse.ArgumentError(self, f"the domain {named[1]!r} is given twice")
         setattr(namespace, self.dest, {**earlier, named[1]: named[2]} if named else text)
+
+
+class _Named(argparse.Action):
+    """One `NAME=VALUE`, whose value may have commas and equals signs of its own."""
+
+    def __call__(self, parser: Any, namespace: Any, text: Any, option: str | None = None) -> None:
+        name, equals, value = text.partition("=")
+        if not (equals and re.fullmatch(r"[\w-]+", name)) or value[:1].isdigit():
+            raise argparse.ArgumentError(self, f"name it first, as in 'decode={text}'")
+        setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | {name: value})
 
 
 class _Pairs(argparse.Action):

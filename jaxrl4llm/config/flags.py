@@ -57,6 +57,9 @@ FLAGS = {
     "dtype": Flag("Run.dtype", str, "float32 or bfloat16, for computation"),
     "lora_rank": Flag("Updates.lora_rank", int, "train adapters of this rank, and not the weights"),
     "mesh": Flag("Run.mesh", str, "such as fsdp=2,tensor=2, or 'rollout: devices=4-7'"),
+    "pools": Flag(
+        "Rollout.pools", dict, "samplers by name: 'decode=devices=4-7' or far=URL; may be repeated"
+    ),
     "critic": Flag("Critics.model", str, "the model that critics start from; by default --model"),
     "save_every": Flag("Run.save_every", int, "steps between checkpoints"),
     "eval_every": Flag("Evaluation.every", int, "steps between evaluations; 0 for none"),

@@ -26,6 +26,7 @@ from jaxrl4llm.loop.sampled import Sampled
 from jaxrl4llm.loop.settings import Evaluation, Run
 from jaxrl4llm.plugins.palette import Palette
 from jaxrl4llm.rewards.workers import Workers
+from jaxrl4llm.rollout.schedule import Schedule
 from jaxrl4llm.rollout.sizing import Rollout
 
 _SETTINGS: dict[str, list[str]] = {}
@@ -133,6 +134,7 @@ def _add_built_ins() -> None:
         Workers,
         Interaction,
         Resampling,
+        Schedule,
     )
     targets: dict[str, Any] = {"chain": _chain} | {r.__name__: r for r in (*records, *parts)}
     for name, target in targets.items():

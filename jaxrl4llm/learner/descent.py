@@ -1,5 +1,6 @@
 """One model's gradient descent: the compiled steps, and the host loop over micro-batches."""
 
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,16 @@ from jaxrl4llm.learner.steps import Join, Objective, Weights
 from jaxrl4llm.learner.tally import Tally
 from jaxrl4llm.sharding.room import Room, program_bytes
 from jaxrl4llm.sharding.rules import param_shardings, placed_shapes, replicated
+from jaxrl4llm.sharding.waiting import fetch
+
+
+@dataclass
+class Gradient:
+    """A sum in the making, with each micro-batch's results, which may still be on their way."""
+
+    grads: Params
+    results: list[Any] = field(default_factory=list)
+    tokens: int = 0
 
 
 class Descent:
@@ -57,6 +68,7 @@ class Descent:
         self._accumulate = Programs(phase, accumulate, mesh, room)
         measure = jax.jit(objective, static_argnums=0, out_shardings=whole)
         self._measure = Programs("measuring the loss", measure, mesh, room)
+        self._scale = jax.jit(optax.tree.scale, donate_argnums=1, out_shardings=placed.params)
         self._apply = jax.jit(
             partial(steps.apply, optimizer, max_norm),
             donate_argnums=0,
@@ -89,16 +101,39 @@ class Descent:
         frozen: Params | None = None,
     ) -> Weights:
         """One update from the `[B]` selection. It consumes `weights`, unless `poll` raises."""
+        return self.apply(weights, self.add(None, weights, batch, rows, poll, frozen), tally)
+
+    def add(
+        self,
+        gradient: Gradient | None,
+        weights: Weights,
+        batch: Batch,
+        rows: np.ndarray,
+        poll: Poll | None,
+        frozen: Params | None,
+    ) -> Gradient:
+        """Without a `poll`, it waits for nothing."""
         run = self.prepare(batch, frozen)
-        micros, loss = pack(batch, rows, run.layout), 0.0
-        grads = self._zeros(weights.params)
+        micros = pack(batch, rows, run.layout)
+        gradient = gradient or Gradient(self._zeros(weights.params))
         for done, micro in enumerate(micros):
-            poll(done / len(micros))
-            grads, results = run(micro, weights.params, grads, frozen)
-            loss += _count(results, tally)
-            tally.tokens += int(micro.batch.mask.sum())
+            if poll:
+                # One stays queued, so that the device never waits for the host.
+                fetch(gradient.results[-2:-1])
+                poll(done / len(micros))
+            gradient.grads, results = run(micro, weights.params, gradient.grads, frozen)
+            gradient.results.append(results)
+            gradient.tokens += int(micro.batch.mask.sum())
+        return gradient
+
+    def apply(
+        self, weights: Weights, gradient: Gradient, tally: Tally, scale: float = 1
+    ) -> Weights:
+        grads = gradient.grads if scale == 1 else self._scale(np.float32(scale), gradient.grads)
         weights, norm = self._apply(weights, grads)
-        tally.add_update(loss, float(norm))
+        loss = scale * sum(_count(results, tally) for results in fetch(gradient.results))
+        tally.tokens += gradient.tokens
+        tally.add_update(loss, float(fetch(norm)))
         return weights
 
     def measure(self, params: Params, batch: Batch, tally: Tally, poll: Poll) -> None:

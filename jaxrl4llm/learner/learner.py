@@ -17,11 +17,12 @@ from jaxrl4llm.learner import steps
 from jaxrl4llm.learner.attention import Reading, with_last_token_as_input
 from jaxrl4llm.learner.critics import CriticTeam
 from jaxrl4llm.learner.descent import Descent
-from jaxrl4llm.learner.needs import find_needs, reads_behavior_logp, rehearse_credit
+from jaxrl4llm.learner.needs import corrected_once, find_needs, reads_behavior_logp, rehearse_credit
 from jaxrl4llm.learner.packing import Layout
 from jaxrl4llm.learner.passes import PolicyPasses, PolicyProbe, logp_pass
 from jaxrl4llm.learner.settings import Updates, layout_options
 from jaxrl4llm.learner.steps import Weights
+from jaxrl4llm.learner.streaming import Begun, mass
 from jaxrl4llm.learner.tally import Metrics, Tally
 from jaxrl4llm.models.body import Body
 from jaxrl4llm.models.lora import Lora, merged
@@ -67,7 +68,7 @@ class Learner:
     def __init__(
         self, model: Body, algorithm: Algorithm, updates: Updates, *, critic: Body | None = None
     ) -> None:
-        decoder, critics = model.decoder, algorithm.critics
+        decoder, critics, algorithm = model.decoder, algorithm.critics, corrected_once(algorithm)
         self._algorithm, self._updates, self.needs = algorithm, updates, find_needs(algorithm)
         require(
             critic or not (critics and critics.model),
@@ -188,11 +189,34 @@ class Learner:
             policy = self._policy.update(policy, weighed, rows, tally, poll, state.frozen)
             poll = no_poll
         critics, learned = self._teach_critics(state.critics, batch, seed)
-        metrics |= tally.means("loss", "grad_norm", "entropy", "logp_gap") | learned
-        counts = {"updates": tally.updates, "skipped_updates": tally.skipped}
-        return TrainState(*policy, critics, memory, state.frozen), metrics | counts | {
-            "trained_tokens": tally.tokens
-        }
+        metrics |= tally.summary()
+        return TrainState(*policy, critics, memory, state.frozen), metrics | learned
+
+    def accumulate(
+        self,
+        state: TrainState,
+        part: Batch,
+        begun: Begun,
+        *,
+        reference: Params | None = None,
+        poll: Poll | None = None,
+    ) -> None:
+        """Adds whole groups to a step that `finish` ends, where `streaming.obstacle` finds none."""
+        part, _, logged = self._credit(state, part, reference, 0, poll or no_poll)
+        if not part.valid.any():
+            return
+        share = mass(self._weights, begun.first, part) if begun.first else 1.0
+        begun.first, begun.mass = begun.first or part, begun.mass + share
+        begun.logged.add({k: (share * v, share) for k, v in logged.items() if v is not None})
+        weighed = part.with_columns(weights=np.float32(share) * np.asarray(self._weights(part)))
+        policy, rows = Weights(state.params, state.opt_state), self._rows_that_matter(part)
+        begun.gradient = self._policy.add(begun.gradient, policy, weighed, rows, poll, state.frozen)
+
+    def finish(self, state: TrainState, begun: Begun) -> tuple[TrainState, Metrics]:
+        policy, tally = Weights(state.params, state.opt_state), Tally()
+        if begun.gradient:
+            policy = self._policy.apply(policy, begun.gradient, tally, 1 / begun.mass)
+        return state._replace(**policy._asdict()), begun.logged.means() | tally.summary()
 
     def update_critics(
         self,

@@ -70,6 +70,12 @@ def reads_behavior_logp(algorithm: Algorithm) -> bool:
     return False
 
 
+def corrected_once(algorithm: Algorithm) -> Algorithm:
+    """Without its `correction`, if a stage allows for the sampler already."""
+    plain = replace(algorithm, correction=None)
+    return plain if algorithm.correction and reads_behavior_logp(plain) else algorithm
+
+
 def compares_within_groups(algorithm: Algorithm) -> bool:
     """Whether groups of one teach nothing, however their rewards differ."""
     batch = _credited(algorithm, _example(samples=1), find_needs(algorithm).columns)
@@ -80,7 +86,7 @@ def rehearse_credit(
     algorithm: Algorithm, batch: Batch, provided: tuple[str, ...]
 ) -> tuple[Batch, list[dict[str, Any]]]:
     """The batch with zeros in the columns that credit would leave, and how it reads attention."""
-    probe = _BlankProbe()
+    probe = BlankProbe()
     shapes = jax.eval_shape(lambda b: _credited(algorithm, b, provided, probe).derived, batch)
     blank = jax.tree.map(lambda column: np.zeros(column.shape, column.dtype), shapes)
     return batch.with_columns(**blank), probe.readings
@@ -119,7 +125,7 @@ def _lacks_a_column(algorithm: Algorithm, batch: Batch) -> bool:
     return False
 
 
-class _BlankProbe:
+class BlankProbe:
     def __init__(self) -> None:
         self.readings: list[dict[str, Any]] = []
 
@@ -132,7 +138,7 @@ class _BlankProbe:
 
 
 def _credited(
-    algorithm: Algorithm, batch: Batch, provided: tuple[str, ...], probe: _BlankProbe | None = None
+    algorithm: Algorithm, batch: Batch, provided: tuple[str, ...], probe: BlankProbe | None = None
 ) -> Batch:
     columns = {name: jnp.full(batch.mask.shape, -0.1 * n) for n, name in enumerate(provided, 1)}
     if "values" in columns:
@@ -142,7 +148,7 @@ def _credited(
         assert algorithm.critics
         columns["values"] = jnp.stack([columns["values"]] * algorithm.critics.count, axis=1)
     batch = batch.with_columns(**columns)
-    return algorithm.assign_credit(batch, algorithm.initial_memory(), probe or _BlankProbe())[0]
+    return algorithm.assign_credit(batch, algorithm.initial_memory(), probe or BlankProbe())[0]
 
 
 def _check_columns(batch: Batch) -> None:

@@ -19,6 +19,7 @@ from jaxrl4llm.models.decoder import Decoder
 from jaxrl4llm.sharding.room import Room
 from jaxrl4llm.sharding.rules import placed_shapes, replicated
 from jaxrl4llm.sharding.transfer import stored_on
+from jaxrl4llm.sharding.waiting import fetch
 
 
 class Pass:
@@ -50,7 +51,7 @@ class Pass:
         for micro in pack(batch, batch.valid, run.layout):
             poll(0)
             real = micro.sources >= 0
-            rows[micro.sources[real]] = np.asarray(run(micro, params))[real]
+            rows[micro.sources[real]] = fetch(run(micro, params))[real]
         return rows
 
 

@@ -24,6 +24,12 @@ class Tally:
         self.updates += math.isfinite(norm)
         self.skipped += not math.isfinite(norm)
 
+    def summary(self) -> Metrics:
+        """Of a policy's step."""
+        counts = {"updates": self.updates, "skipped_updates": self.skipped}
+        means = self.means("loss", "grad_norm", "entropy", "logp_gap")
+        return {**means, **counts, "trained_tokens": self.tokens}
+
     def means(self, *always: str) -> Metrics:
         """What was not measured is `None`."""
         means = {name: self._totals[name] / count for name, count in self._counts.items() if count}

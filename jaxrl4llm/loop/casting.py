@@ -1,26 +1,27 @@
 """Joins a run's domains to their environments or agent, and tries those before a model loads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from jaxrl4llm.agents.interactions import Cast
+from jaxrl4llm.agents.interactions import Interactions
 from jaxrl4llm.agents.players import EnvPlayer, Player
+from jaxrl4llm.agents.resampling import resampled
 from jaxrl4llm.agents.settings import Interaction
-from jaxrl4llm.agents.voices import OwnSpeaker
+from jaxrl4llm.agents.voices import OwnSpeaker, Speaker
 from jaxrl4llm.base.errors import UsageError, describe_error, require
 from jaxrl4llm.base.protocols import Sampler
-from jaxrl4llm.base.records import Task
+from jaxrl4llm.base.records import Group, Task
 from jaxrl4llm.base.threads import in_background
+from jaxrl4llm.base.timeline import Timeline
 from jaxrl4llm.data.domains import Domain
 from jaxrl4llm.data.examples import Examples
 from jaxrl4llm.data.tasks import converted
 from jaxrl4llm.envs.tools import close_shared
 from jaxrl4llm.loop.scoring import RunScorer
 from jaxrl4llm.models.tokenizer import Tokenizer
-from jaxrl4llm.rollout.desk import Desk
+from jaxrl4llm.rollout.runner import Guide, Runner
 from jaxrl4llm.sharding.hosts import is_leader, led
 
 # An agent is a whole program, which costs far more than an environment's thread or fork.
@@ -46,8 +47,9 @@ class Company:
         cleanup: ExitStack,
     ) -> None:
         self._settings, self._cleanup, self._agent = settings, cleanup, None
-        players: dict[str, Player] = {}
-        guided = []
+        self._scorer, self._scored = scorer, scorer.parts.keys()
+        players = self._players = dict[str, Player]()
+        guided = self.guided = list[str]()
         cleanup.callback(close_shared)
         if agent is not None:
             from jaxrl4llm.agents.outside import AgentPlayer
@@ -57,7 +59,7 @@ class Company:
                 "an --agent brings its own tools and history; leave out --env, --tools and "
                 "--history, or else --agent.",
             )
-            self._agent = AgentPlayer(agent, settings)
+            self._agent = AgentPlayer(agent, settings, self._scored)
         for domain in domains:
             if self._agent:
                 players[domain.name] = self._agent
@@ -65,22 +67,26 @@ class Company:
             player = players[domain.name] = EnvPlayer(domain.env or "question", tools, settings)
             cleanup.enter_context(closing(player))
             guided += [domain.name] * led(partial(_try_out, player, domain))
-        concurrency = settings.concurrency or (_USUAL_AGENTS if agent else _USUAL_EPISODES)
-        scored = [domain.name for domain in domains if domain.reward is not None]
-        self.cast = Cast(players, scorer, concurrency, scored, guided, agent is not None)
+        self.concurrency = settings.concurrency or (_USUAL_AGENTS if agent else _USUAL_EPISODES)
         self.notices = scorer.notices
         if settings.resampling and (unguided := sorted(players.keys() - set(guided))):
             which = f" in {', '.join(unguided)}" * any(unguided)
             self.notices.append(f"There is no expert{which}, so no task is resampled.")
 
-    @property
-    def unguided(self) -> Cast:
-        return replace(self.cast, guided=())
+    def guide(self, task: Task) -> Callable[[Group], Guide] | None:
+        wanted = self._settings.resampling
+        return partial(resampled, wanted) if wanted and task.domain in self.guided else None
 
     def speaker(self, sampler: Sampler, tokenizer: Tokenizer, longest_prompt: int) -> OwnSpeaker:
         if self._agent and is_leader():
             self._agent.serve(tokenizer, self._cleanup)
-        return OwnSpeaker(Desk(sampler), tokenizer, longest_prompt, self._settings.follow_template)
+        return OwnSpeaker(sampler, tokenizer, longest_prompt, self._settings.follow_template)
+
+    def runner(self, speaker: Speaker, timeline: Timeline | None = None) -> Runner:
+        launcher = Interactions(self._players, speaker, self._settings.max_turns, self.concurrency)
+        runner = Runner(launcher, self._scorer, self._scored, timeline)
+        self._cleanup.callback(launcher.close)
+        return runner
 
 
 def _try_out(player: EnvPlayer, domain: Domain) -> bool:

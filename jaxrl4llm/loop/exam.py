@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
 
-from jaxrl4llm.agents.interactions import Interactions
 from jaxrl4llm.agents.settings import Interaction
 from jaxrl4llm.agents.voices import RemoteSpeaker, Speaker
 from jaxrl4llm.base.errors import RunFailed, require
@@ -24,11 +23,11 @@ from jaxrl4llm.loop.scoring import RunScorer
 from jaxrl4llm.rewards.endpoint import Endpoint, chat_url
 from jaxrl4llm.rewards.spec import Reward
 from jaxrl4llm.rewards.workers import Workers
-from jaxrl4llm.rollout.source import Draws
+from jaxrl4llm.rollout.runner import Drawing, Runner
 from jaxrl4llm.sharding import hosts
 from jaxrl4llm.sharding.placement import Placement
 
-Sitting = tuple[Draws, Sequence[Task]]
+Sitting = tuple[Runner, Drawing, Sequence[Task]]
 
 # An environment has seeds without end.
 _USUAL_SEEDS = 256
@@ -92,13 +91,15 @@ class Exam:
             display = cleanup.enter_context(Display(quiet=not hosts.is_leader()).live())
             for notice in scorer.notices:
                 display.say(notice)
-            draws, tasks = (
+            runner, drawing, tasks = (
                 single_turns(domains, scorer)
                 if single_turns
                 else self._episodes(domains, scorer, sampling, speaker, cleanup)
             )
             poll = partial(display.working, "evaluating")
-            groups = hosts.led(partial(draws.run, dict(enumerate(tasks)), poll), without_rows)
+            groups = hosts.led(
+                partial(runner.run, dict(enumerate(tasks)), drawing, poll), without_rows
+            )
         if failure := total_failure(groups):
             raise RunFailed(failure)
         if warning := reward_warning(groups):
@@ -123,11 +124,9 @@ class Exam:
         settings = replace(self.interaction, resampling=None)
         company = Company(domains, scorer, settings, as_list(self.tools), self.agent, cleanup)
         tasks = [task for domain in domains for task in as_tasks(domain.data, domain.name)]
-        voices = speaker(company, min(len(tasks) * self.samples, company.cast.concurrency))
+        voices = speaker(company, min(len(tasks) * self.samples, company.concurrency))
         scorer.load_judges()
-        return Interactions(
-            company.cast, voices, settings, sampling, self.samples, self.seed
-        ), tasks
+        return company.runner(voices), Drawing(sampling, self.samples, self.seed), tasks
 
 
 def evaluate_endpoint(

@@ -56,6 +56,11 @@ def _prepare(
         "--agent, or choose another recipe.",
     )
     require(
+        not (run.schedule or run.rollout.pools),
+        f"a schedule decides when replies are sampled, but this run reads {noun} from its data; "
+        "leave it out.",
+    )
+    require(
         not run.prompters,
         f"Run.prompters change how replies are sampled, but this run reads {noun} from its data; "
         "leave out one of the two recipes.",
@@ -81,7 +86,7 @@ def _prepare(
         return Supply(
             shape_for(checked + others, run.prompts),
             f"{run.prompts} {noun}",
-            lambda model, edit: GivenSource(stream, run.prompts, others),
+            lambda model, edit, timeline: GivenSource(stream, run.prompts, others),
             lambda model, params: [stream.draw(domain.name, 0) for domain in domains],
             [len(group.task.prompt) for group in checked],
         )

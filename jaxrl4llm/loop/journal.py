@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxrl4llm.base.records import Group, Trajectory, Turn
+from jaxrl4llm.base.timeline import Event, write_events
 from jaxrl4llm.checkpoint.folder import RunFolder
 from jaxrl4llm.loop.health import reward_warning
 from jaxrl4llm.loop.progress import Display, describe_evaluation, describe_slices, describe_warm_up
@@ -11,6 +12,7 @@ from jaxrl4llm.loop.settings import Run
 
 # Enough to read what a policy is doing, without filling a disk.
 _GROUPS_KEPT = 16
+_STEPS_TRACED = 50
 
 
 class Journal:
@@ -22,7 +24,7 @@ class Journal:
         # Without a checkpoint even step 0 is done again, since the settings may have changed.
         redone = start + 1 if start else 0
         folder.rewind(redone - 1)
-        self._folder, self._display, self._run = folder, display, run
+        self._folder, self._display, self._run, self._start = folder, display, run, start
         self._board = SummaryWriter(str(folder.tensorboard), purge_step=redone, flush_secs=10)
         self.evaluated = {result["step"] for result in folder.evaluations.read()}
 
@@ -32,7 +34,11 @@ class Journal:
         self._display.say(describe_warm_up(metrics))
         self._warn(groups)
 
-    def step(self, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
+    def step(
+        self, metrics: Mapping[str, Any], groups: Sequence[Group], events: list[Event]
+    ) -> None:
+        if (traced := metrics["step"] - self._start) <= _STEPS_TRACED:
+            write_events(self._folder.timeline, events, is_first=traced == 1)
         if sampled := [group for group in groups if group.sampled]:
             self._folder.write_samples(metrics["step"], _episodes(metrics["step"], sampled))
         self._folder.metrics.append(metrics)

@@ -89,7 +89,8 @@ def _train(
             return
         name = f"step {trainer.step + 1}/{run.steps}"
         outcome = trainer.advance(poll(f"{name} sampling"), poll(f"{name} updating"))
-        led(partial(record, Journal.step, outcome))
+        events = trainer.timeline.take()
+        led(partial(record, partial(Journal.step, events=events), outcome))
 
 
 def _opening(plan: Plan) -> str:

@@ -20,6 +20,7 @@ from jaxrl4llm.loop.origin import Origin
 from jaxrl4llm.loop.settings import Recorded, Run
 from jaxrl4llm.models.model import Model
 from jaxrl4llm.rewards.workers import Workers
+from jaxrl4llm.rollout.sizing import Rollout
 from jaxrl4llm.sharding.mesh import describe
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
@@ -37,9 +38,11 @@ _MAY_CHANGE = {
     "Interaction.seconds",
     "Reading.encoding",
     "Resampling.at_once",
-    "Rollout.kept_caches",
-    "Rollout.slots",
-    "Rollout.tokens_per_dispatch",
+    "Schedule.interrupt",
+    "Schedule.layouts",
+    "Schedule.lockstep",
+    "Schedule.overlap",
+    "Schedule.stream",
     "Run.data",
     "Run.dtype",
     "Run.keep_checkpoints",
@@ -50,7 +53,7 @@ _MAY_CHANGE = {
     "Sampled.refills",
     "Updates.remat",
     "Updates.row_length",
-    *(f"Workers.{field.name}" for field in dataclasses.fields(Workers)),
+    *(f"{kind.__name__}.{f.name}" for kind in (Workers, Rollout) for f in dataclasses.fields(kind)),
 }
 
 

@@ -9,7 +9,8 @@ from jaxrl4llm.base.collation import BatchShape
 from jaxrl4llm.learner.learner import Learner
 from jaxrl4llm.loop.settings import Run
 from jaxrl4llm.models.body import Body
-from jaxrl4llm.rollout.fitting import fit_engine, hold_weights
+from jaxrl4llm.rollout.assembly import Assembly
+from jaxrl4llm.rollout.fitting import hold_weights
 from jaxrl4llm.rollout.weights import copying_bytes
 from jaxrl4llm.sharding.mesh import describe, device_memory, on_cpu
 from jaxrl4llm.sharding.room import GIB, Room, bytes_per_device, itemized
@@ -26,7 +27,7 @@ def new_learner(run: Run, model: Body, critic: Body | None, *, sampled: bool) ->
     if on_cpu(mesh):  # Only there does a device share the host's memory.
         room.hold("checkpoint being written", mesh, bytes_per_device(state[:3]))
         room.hold("Python and XLA", mesh, _RUNTIME_BYTES / len(mesh.local_devices))
-    sampler = hold_weights(model) if sampled else None
+    sampler = hold_weights(model) if sampled and not run.rollout.pools else None
     room.fit("the update", mesh, [state.params], bytes_per_device, ", or set --lora-rank")
     if sampler:
         policy = placed_shapes(jax.eval_shape(learner.policy, state), mesh)
@@ -41,9 +42,10 @@ def describe_memory(
     mesh, room = model.decoder.mesh, model.placement.room
     room.may_swap = False
     learner = new_learner(run, model, critic, sampled=bool(work))
-    engine = fit_engine(model, run.rollout, work) if work else None
-    if engine:
-        sizes, where = engine.sizes, describe(engine.decoder.mesh)
+    for name, *_, engine in (
+        Assembly(run.rollout, run.schedule, work).engines(model) if work else ()
+    ):
+        sizes, where = engine.sizes, describe(engine.decoder.mesh) + f" as {name}" * bool(name)
         yield f"Sampling on {where}: {sizes.slots:,} slots of {sizes.total_length:,} tokens"
     layout = learner.prepare(shape, sampled=bool(work))
     yield (

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,13 @@ from jaxrl4llm.checkpoint.folder import RunFolder
 from jaxrl4llm.data.domains import Domain, load_domains, with_held_out
 from jaxrl4llm.learner.critics import check_critics
 from jaxrl4llm.learner.needs import compares_within_groups, find_needs
+from jaxrl4llm.learner.streaming import obstacle
 from jaxrl4llm.loop.evaluation import check_slices
 from jaxrl4llm.loop.manifest import continued, describe_devices, new_manifest
 from jaxrl4llm.loop.origin import Origin, find_origin, run_origin
 from jaxrl4llm.loop.settings import Recorded, Run, Supply
 from jaxrl4llm.models.model import Model
+from jaxrl4llm.rollout.assembly import pool_meshes
 from jaxrl4llm.rollout.sampling import all_stop_ids
 from jaxrl4llm.sharding import hosts
 from jaxrl4llm.sharding.placement import place
@@ -43,6 +46,18 @@ class Plan:
     domains: Sequence[Domain]
     supply: Supply
 
+    @cached_property
+    def stream_obstacle(self) -> str | None:
+        """Why the gradient is not streamed, although the schedule asks for that."""
+        run = self.run
+        return (
+            obstacle(run.algorithm, run.updates) if run.schedule and run.schedule.stream else None
+        )
+
+    @property
+    def streams(self) -> bool:
+        return bool(self.run.schedule and self.run.schedule.stream and not self.stream_obstacle)
+
     @property
     def evaluates(self) -> bool:
         return any(domain.held_out for domain in self.domains)
@@ -57,7 +72,7 @@ def make_plan(
     """
     require(run.model, "no model is set; pass --model with a Hugging Face id or a folder.")
     assert run.model is not None
-    placement = place(run.mesh, devices)
+    placement = place(run.mesh, devices, pool_meshes(run.rollout))
     folder = RunFolder(run.out or _unused_folder(recorded.name))
     folder.check_usable()
     find_needs(run.algorithm)

@@ -27,8 +27,9 @@ from jaxrl4llm.loop.scoring import RunScorer
 from jaxrl4llm.models.export import export, export_adapter
 from jaxrl4llm.models.model import Model
 from jaxrl4llm.plugins.palette import Palette, steering
+from jaxrl4llm.rollout.replies import Replies
+from jaxrl4llm.rollout.runner import Drawing, Runner
 from jaxrl4llm.rollout.scheduler import Sampler
-from jaxrl4llm.rollout.source import Episodes
 from jaxrl4llm.sharding.placement import place
 from jaxrl4llm.sharding.room import bytes_per_device
 
@@ -87,8 +88,8 @@ class Policy:
             tasks = [task for one in domains for task in tokenize(one.data, encode, one.name)]
             longest = max(len(task.prompt) for task in tasks) + added
             sampler = self._sampler(len(tasks) * exam.samples, longest, budget)
-            decode = model.tokenizer.decode_reply
-            return Episodes(sampler, scorer, decode, settings, exam.samples, exam.seed, edit), tasks
+            runner = Runner(Replies(sampler, model.tokenizer.decode_reply), scorer)
+            return runner, Drawing(settings, exam.samples, exam.seed, edit=edit), tasks
 
         def speaker(company: Company, episodes: int) -> Speaker:
             longest = exam.interaction.longest_prompt(model.decoder.config.context_length, budget)

@@ -10,15 +10,19 @@ from jaxrl4llm.base.collation import BatchShape
 from jaxrl4llm.base.errors import require_at_least
 from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.base.records import Group, without_rows
+from jaxrl4llm.base.timeline import Timeline
 from jaxrl4llm.data.domains import Domain
 from jaxrl4llm.data.tasks import tokenize
 from jaxrl4llm.loop.interactive import prepare_episodes
 from jaxrl4llm.loop.scoring import RunScorer
 from jaxrl4llm.loop.settings import Edit, Run, Supply
+from jaxrl4llm.loop.sourcing import Sourcing, sampler_sizes
 from jaxrl4llm.loop.tokenizing import tokenize_domains
 from jaxrl4llm.models.model import Model
+from jaxrl4llm.rollout.replies import Replies
+from jaxrl4llm.rollout.runner import Runner
 from jaxrl4llm.rollout.scheduler import Sampler
-from jaxrl4llm.rollout.source import Episodes, OnPolicySource, Refilling
+from jaxrl4llm.rollout.source import OnPolicySource, Refilling
 from jaxrl4llm.sharding.hosts import led
 from jaxrl4llm.sharding.placement import Placement
 
@@ -49,17 +53,15 @@ class Sampled:
     ) -> Callable[[Model], Supply]:
         scorer = RunScorer(domains, run.workers, run.judge, placement, run.dtype)
         led(partial(cleanup.enter_context(closing(scorer)).check, domains))
+        sourcing = Sourcing(run, Refilling(self.keep, self.refills), cleanup)
         if run.interactive:
-            return prepare_episodes(run, domains, scorer, self._refilling, cleanup)
-        return partial(self._supply, run, scorer, domains)
-
-    @property
-    def _refilling(self) -> Refilling:
-        return Refilling(self.keep or (lambda group: True), self.refills)
+            return prepare_episodes(sourcing, domains, scorer)
+        return partial(self._supply, sourcing, scorer, domains)
 
     def _supply(
-        self, run: Run, scorer: RunScorer, domains: Sequence[Domain], model: Model
+        self, sourcing: Sourcing, scorer: RunScorer, domains: Sequence[Domain], model: Model
     ) -> Supply:
+        run = sourcing.run
         budget, rows = run.sampling.max_new_tokens, run.prompts * run.samples
         added = sum(prompter.length for prompter in run.prompters)
         encode = partial(model.encode, max_new_tokens=budget, prefix=added)
@@ -73,33 +75,21 @@ class Sampled:
         )
         longest = max(len(task.prompt) for task in checked + others) + added
         scorer.fit_judges(longest + budget)
-        sizes: dict[str, Any] = {"prompt_length": longest, "max_new_tokens": budget}
+        work, decode = sampler_sizes(run, longest), model.tokenizer.decode_reply
 
-        def episodes(model: Model, replies: int, samples: int) -> Episodes:
+        def open_source(model: Model, edit: Edit, timeline: Timeline) -> OnPolicySource:
             scorer.load_judges()
-            sampler = Sampler(model, replies=replies, rollout=run.rollout, **sizes)
-            decode = model.tokenizer.decode_reply
-            return Episodes(sampler, scorer, decode, run.sampling, samples, run.seed)
-
-        def open_source(model: Model, edit: Edit) -> OnPolicySource:
-            training = episodes(model, rows, run.samples)
-            sampling = run.evaluation.sampling(run.sampling)
-            return OnPolicySource(
-                training.sampler,
-                training,
-                stream,
-                run.prompts,
-                replace(training, sampling=sampling, samples=run.evaluation.samples),
-                others,
-                self._refilling,
-                lambda steps: {"edit": lambda request: edit(request, steps)},
-            )
+            replies = Replies(sourcing.sampler(model, work), decode)
+            return sourcing.open(Runner(replies, scorer, timeline=timeline), stream, others, edit)
 
         def preview(model: Model, params: Params) -> list[Group]:
-            few = episodes(model, len(domains) * _PREVIEW_SAMPLES, _PREVIEW_SAMPLES)
-            few.sampler.set_params(params, 0)
+            scorer.load_judges()
+            few: dict[str, Any] = work | {"replies": len(domains) * _PREVIEW_SAMPLES}
+            (sampler := Sampler(model, rollout=run.rollout, **few)).set_params(params)
             tasks = {n: stream.draw(domain.name, 0) for n, domain in enumerate(domains)}
-            return led(partial(few.run, tasks), tell=without_rows)
+            drawing = replace(sourcing.drawing, samples=_PREVIEW_SAMPLES)
+            runner = Runner(Replies(sampler, decode), scorer)
+            return led(partial(runner.run, tasks, drawing), tell=without_rows)
 
         lengths = [len(task.prompt) for task in checked]
         embeddings = (added, model.decoder.config.width if added else 0)
@@ -110,5 +100,5 @@ class Sampled:
             preview,
             lengths,
             scorer.notices,
-            {"replies": rows, **sizes},
+            work,
         )

@@ -3,21 +3,27 @@
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.extras import import_jetstream
 from jaxrl4llm.base.records import Request, Sampling
+from jaxrl4llm.loop.compilation import enable_compilation_cache
+from jaxrl4llm.loop.origin import description_of
 from jaxrl4llm.loop.policy import Policy
 from jaxrl4llm.loop.signals import StopRequest, exit_as_signalled
-from jaxrl4llm.models.model import Model
+from jaxrl4llm.models.model import Model, describe_model
+from jaxrl4llm.rollout import wire
 from jaxrl4llm.rollout.desk import Desk
 from jaxrl4llm.rollout.scheduler import Sampler
+from jaxrl4llm.rollout.sizing import Rollout
 from jaxrl4llm.serving.server import LOOPBACK, is_loopback, listen, serving
 from jaxrl4llm.sharding import hosts
+from jaxrl4llm.sharding.placement import place
 
 _USUAL_PROMPT, _USUAL_JETSTREAM_PROMPT = 4096, 1024
 _POLL_SECONDS = 0.2
+Loaded = TypeVar("Loaded")
 
 
 def serve_chat(
@@ -63,6 +69,38 @@ def serve_chat(
     exit_as_signalled(stop.received())
 
 
+def serve_pool(
+    model: str,
+    announce: Callable[[str], None],
+    *,
+    host: str = LOOPBACK,
+    port: int = 8100,
+    slots: int | None = None,
+    mesh: str | None = None,
+    dtype: str | None = None,
+) -> None:
+    """Reads no weights, since the trainer sends them."""
+    from jaxrl4llm.serving.pool import Pool
+
+    key, rollout = os.environ.get(wire.KEY_VARIABLE, "").strip(), Rollout(slots)
+    require(
+        key,
+        f"a pool needs a key; put a long random one in ${wire.KEY_VARIABLE}, here and for the run.",
+    )
+    with listen(host, port) as listener:
+        enable_compilation_cache()
+        described = _load_on_one_host(
+            lambda: describe_model(description_of(model), place(mesh), dtype)
+        )
+        pool, stop = Pool(described, rollout, key), StopRequest()
+        with stop.listening(), serving(pool, listener) as address:
+            announce(address)
+            while stop.received() is None:
+                pool.desk.pump(_POLL_SECONDS)
+            pool.desk.fail(LookupError("the pool is stopping."))
+    exit_as_signalled(stop.received())
+
+
 def serve_jetstream(
     load: Callable[[], Policy],
     announce: Callable[[str], None],
@@ -102,7 +140,7 @@ def _check(slots: int, seed: int, sampling: dict[str, Any]) -> None:
     require(seed >= 0, f"--seed is {seed}; set it to 0 or more.")
 
 
-def _load_on_one_host(load: Callable[[], Policy]) -> Policy:
+def _load_on_one_host(load: Callable[[], Loaded]) -> Loaded:
     hosts.join()
     require(not hosts.several(), "a server cannot keep several hosts in step; serve from one.")
     return load()

@@ -12,6 +12,7 @@ from jaxrl4llm.base.collation import BatchShape
 from jaxrl4llm.base.errors import require, require_at_least
 from jaxrl4llm.base.protocols import Params, Source
 from jaxrl4llm.base.records import Chat, Group, Request, Sampling
+from jaxrl4llm.base.timeline import Timeline
 from jaxrl4llm.data.domains import Domain
 from jaxrl4llm.data.reading import Reading
 from jaxrl4llm.data.sources import Data
@@ -21,6 +22,8 @@ from jaxrl4llm.models.model import Model
 from jaxrl4llm.plugins.prompter import Prompter
 from jaxrl4llm.rewards.spec import Reward
 from jaxrl4llm.rewards.workers import Workers
+from jaxrl4llm.rollout.assembly import check_assembly
+from jaxrl4llm.rollout.schedule import Schedule
 from jaxrl4llm.rollout.sizing import Rollout
 from jaxrl4llm.sharding.placement import Placement
 
@@ -76,7 +79,8 @@ class Supply:
     Attributes:
         shape: That of every step's batch.
         summary: What a step takes, in words.
-        open: Builds the source, given the model and what changes a request after so many steps.
+        open: Builds the source, given the model, what changes a request after so many steps, and
+            where it notes its work.
         preview: A small group from each domain, given the model and its weights.
         lengths: Of the prompts that were tokenised in advance, which include the longest.
         notices: Lines to show before the run.
@@ -85,11 +89,11 @@ class Supply:
 
     shape: BatchShape
     summary: str
-    open: Callable[[Model, Edit], Source]
+    open: Callable[[Model, Edit, Timeline], Source]
     preview: Callable[[Model, Params], list[Group]]
     lengths: Sequence[int]
     notices: Sequence[str] = ()
-    work: Mapping[str, int] = field(default_factory=dict)
+    work: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Feed(Protocol):
@@ -110,6 +114,7 @@ class Run:
     algorithm: Algorithm
     updates: Updates
     source: Feed
+    schedule: Schedule | None = None
     prompters: Sequence[Prompter] = ()
     sampling: Sampling = field(default_factory=Sampling)
     rollout: Rollout = field(default_factory=Rollout)
@@ -152,6 +157,7 @@ class Run:
             f"Updates.minibatches is {self.updates.minibatches}, but each takes whole groups and "
             f"a step has {self.prompts}; lower it or raise --prompts.",
         )
+        check_assembly(self.rollout, self.schedule)
         if not self.interactive:
             self.interaction.require_unset()
 

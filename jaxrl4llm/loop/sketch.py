@@ -14,8 +14,10 @@ from jaxrl4llm.loop.overview import describe_sizes
 from jaxrl4llm.loop.plan import make_plan
 from jaxrl4llm.loop.sampled import Sampled
 from jaxrl4llm.loop.settings import Recorded, Run
+from jaxrl4llm.loop.sourcing import sampler_sizes
 from jaxrl4llm.models.body import Body, describe_body
 from jaxrl4llm.rewards.endpoint import is_url
+from jaxrl4llm.rollout.assembly import pool_meshes
 from jaxrl4llm.rollout.fitting import fit_engine
 from jaxrl4llm.rollout.sizing import Rollout
 from jaxrl4llm.sharding.placement import place
@@ -48,7 +50,7 @@ def sketch(
 def _from_shapes(run: Run, devices: Sequence[Any], prompt_tokens: int | None) -> Iterator[str]:
     budget, added = run.sampling.max_new_tokens, sum(prompter.length for prompter in run.prompters)
     prompt, size = (prompt_tokens or _USUAL_PROMPT) + added, run.source.group_size(run)
-    placement = replace(place(run.mesh, devices), tokens=prompt + budget)
+    placement = replace(place(run.mesh, devices, pool_meshes(run.rollout)), tokens=prompt + budget)
 
     def body(name: str, role: str) -> Body:
         return describe_body(description_of(name), placement.of(role), run.dtype)
@@ -71,7 +73,7 @@ def _from_shapes(run: Run, devices: Sequence[Any], prompt_tokens: int | None) ->
     shape = BatchShape(
         run.prompts, run.prompts * size, prompt, budget, (added, width * bool(added))
     )
-    work = {"replies": shape.rows, "prompt_length": prompt, "max_new_tokens": budget}
+    work = sampler_sizes(run, prompt)
     yield from describe_memory(
         run, model, critic, shape, work if isinstance(run.source, Sampled) else {}
     )

@@ -12,9 +12,9 @@ def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, Any]:
     """`version` is that of the weights that are about to be updated. Dropped groups count too."""
     if not all(group.sampled for group in groups):
         return {"tokens": 0, "reward": None, "reward_errors": 0, "staleness": None}
-    firsts = (min(turn.completion.versions) for group in groups for turn in group.turns)
-    oldest = min(firsts, default=version)
-    metrics = _summary(groups) | {"staleness": version - oldest}
+    ages = [version - min(turn.completion.versions) for group in groups for turn in group.turns]
+    ages = ages or [0]
+    metrics = _summary(groups) | {"staleness": max(ages), "mean_staleness": statistics.fmean(ages)}
     if names := sorted({group.task.domain for group in groups} - {""}):
         own = {name: [group for group in groups if group.task.domain == name] for name in names}
         metrics["domains"] = {name: _summary(chosen) for name, chosen in own.items()}

@@ -1,6 +1,5 @@
 """The parts of a planned run, assembled, and the things that the loop asks of them."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,8 +9,11 @@ from jaxrl4llm.base.collation import collate
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.protocols import Arrays, Params, Poll, no_poll
 from jaxrl4llm.base.records import Group, Request, without_rows
+from jaxrl4llm.base.timeline import Timeline
 from jaxrl4llm.checkpoint.store import Checkpoints, read_progress, read_tree, write_tree
 from jaxrl4llm.learner.learner import Learner, TrainState
+from jaxrl4llm.learner.streaming import Begun
+from jaxrl4llm.learner.tally import Metrics
 from jaxrl4llm.loop import storage
 from jaxrl4llm.loop.evaluation import evaluation_metrics
 from jaxrl4llm.loop.memory import new_learner
@@ -22,7 +24,9 @@ from jaxrl4llm.plugins.prompter import Setting, WarmUp
 from jaxrl4llm.sharding import hosts
 from jaxrl4llm.sharding.hosts import led
 from jaxrl4llm.sharding.transfer import mesh_of, stored_on
+from jaxrl4llm.sharding.waiting import meanwhile
 
+_PHASES = ("rollout", "update", "publish")
 Outcome = tuple[dict[str, Any], list[Group]]
 
 
@@ -38,9 +42,10 @@ class Trainer:
     def __init__(self, plan: Plan) -> None:
         run, critic = plan.run, plan.critic.model if plan.critic else None
         self._plan, self.step = plan, plan.start
-        sampled = bool(plan.supply.work)
+        sampled, self.timeline = bool(plan.supply.work), Timeline()
+        self.enrolled, self._begun, self._streamed = hosts.enrol(self), Begun(), set[int]()
         self._learner = new_learner(run, plan.origin.model, critic, sampled=sampled)
-        self._source = plan.supply.open(plan.origin.model, self._edit)
+        self._source = plan.supply.open(plan.origin.model, self._edit, self.timeline)
         self._learner.prepare(plan.supply.shape, sampled=sampled)
         self._reference: Params | None = None
         self._fitted: dict[str, Arrays] = {}
@@ -98,29 +103,40 @@ class Trainer:
 
     def advance(self, sampling: Poll, updating: Poll) -> Outcome:
         """One step. If a poll raises, nothing that `save` writes has changed."""
-        began, source_state = time.perf_counter(), self._source.state()
-        groups = led(partial(self._source.take, sampling), tell=without_rows)
-        sampled = time.perf_counter()
+        source_state, before = self._source.state(), self.timeline.seconds.copy()
+        self._begun, self._streamed = Begun(), set()
+        early, schedule = self if self._plan.streams else None, self._plan.run.schedule
+        overlap = self._source.overlap if schedule and schedule.decodes_during_updates else None
         try:
-            self.state, learned = self._learner.update(
-                self.state,
-                collate(groups, self._plan.supply.shape),
-                reference=self._reference,
-                seed=(self._plan.run.seed, self.step),
-                poll=updating,
-            )
+            with self.timeline.during("loop", "rollout"):
+                groups = led(partial(self._source.take, sampling, early), tell=without_rows)
+            with self.timeline.during("loop", "update"), meanwhile(overlap):
+                self.state, learned = self._update(groups, updating)
         except BaseException:
             self._source.restore(source_state)
             raise
-        drawn = rollout_metrics(groups, version=self.step)
+        drawn = rollout_metrics(groups, version=self.step) | self._source.report()
         self.step += 1
-        self._publish()
-        seconds = {"seconds": time.perf_counter() - began, "rollout_seconds": sampled - began}
-        return {"step": self.step, **seconds, **drawn, **learned}, groups
+        with self.timeline.during("loop", "publish"):
+            self._publish()
+        spent = {f"{name}_seconds": self.timeline.seconds[name] - before[name] for name in _PHASES}
+        streamed = {"streamed_groups": len(self._streamed)} if early else {}
+        seconds = {"seconds": sum(spent.values()), **spent}
+        return {"step": self.step, **seconds, **drawn, **streamed, **learned}, groups
+
+    @property
+    def devices(self) -> frozenset[Any]:
+        return frozenset(self._plan.origin.model.decoder.mesh.devices.flat)
+
+    def learn(self, groups: list[Group]) -> None:
+        """Adds them to the step's gradient. This and `devices` make it the source's `Early`."""
+        with self.timeline.during("learner", "streaming"):
+            self._accumulate(without_rows(groups))
 
     def evaluate(self, poll: Poll) -> Outcome:
         """The reward of replies that were sampled, and the loss on those that were given."""
-        groups = led(partial(self._source.held_out, poll), tell=without_rows)
+        with self.timeline.during("loop", "evaluation"):
+            groups = led(partial(self._source.held_out, poll), tell=without_rows)
         result = evaluation_metrics(groups, self._plan.run.evaluation.by)
         if given := [group for group in groups if not group.sampled]:
             batch = collate(given)
@@ -136,6 +152,21 @@ class Trainer:
     def params(self) -> Params:
         """The policy's weights, with any adapters merged."""
         return merged_on(self._plan.origin.model.decoder.mesh, self._learner.policy(self.state))
+
+    def _update(self, groups: list[Group], poll: Poll) -> tuple[TrainState, Metrics]:
+        shape, seed = self._plan.supply.shape, (self._plan.run.seed, self.step)
+        options: dict[str, Any] = {"reference": self._reference, "poll": poll}
+        if not self._streamed:
+            return self._learner.update(self.state, collate(groups, shape), seed=seed, **options)
+        rest = collate([group for group in groups if group.draw not in self._streamed], shape)
+        self._learner.accumulate(self.state, rest, self._begun, **options)
+        return self._learner.finish(self.state, self._begun)
+
+    @hosts.mirrored
+    def _accumulate(self, groups: list[Group]) -> None:
+        self._streamed.update(group.draw for group in groups)
+        part = collate(groups, self._plan.supply.shape)
+        self._learner.accumulate(self.state, part, self._begun, reference=self._reference)
 
     def _spare(self, step: int, poll: Poll = no_poll) -> list[Group]:
         return led(partial(self._source.spare, step, poll), tell=without_rows)

@@ -54,6 +54,8 @@ def _part(name: str, term: Term, dispatcher: Dispatcher, judges: Judges) -> Part
     loaded = function.load() if isinstance(function, FileFunction) else function
     if settings:
         check_settings(name, loaded, settings)
+    if loaded is rewards.code and dispatcher.adapts:
+        settings = {"adaptive": True} | settings
     if loaded is rewards.judge and judges.default:
         settings = {"url" if is_url(judges.default) else "model": judges.default} | settings
     traits = traits_of(loaded)

@@ -4,13 +4,16 @@ import re
 import subprocess
 import textwrap
 import threading
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from jaxrl4llm.base.columns import is_gap
 from jaxrl4llm.base.errors import require, require_positive
 from jaxrl4llm.rewards import sandbox
+from jaxrl4llm.rewards.anchors import Anchors
 from jaxrl4llm.rewards.cases import LAYOUTS, Assertions, Exchange, read_cases
 from jaxrl4llm.rewards.extraction import answer_part
 from jaxrl4llm.rewards.inside import FINISHED, LACKING
@@ -23,6 +26,7 @@ _FENCE = re.compile(
 _DEFINITION = re.compile(r"^(?:def |class |import |(?=\w+ ?= ?lambda))(\w+)", re.MULTILINE)
 _SPARE_OUTPUT = 2**20
 # More at once would only stretch each program's time.
+_ANCHORS = Anchors()
 _SEATS = threading.BoundedSemaphore(cores())
 
 
@@ -46,6 +50,7 @@ def code(
     seconds: int = 3,
     memory_mib: int = 512,
     partial: bool = False,
+    adaptive: bool = False,
     unsafe_no_sandbox: bool = False,
 ) -> float:
     """1 if the reply's program passes every test. docs/rewards.md has the layouts.
@@ -62,6 +67,7 @@ def code(
         seconds: Of processor time, for each test.
         memory_mib: Of address space.
         partial: Gives the share of tests that pass.
+        adaptive: Shortens each test's limit to what right programs have needed; see `Anchors`.
         unsafe_no_sandbox: Keeps the limits on time, memory and output, and drops the rest.
     """
     require_positive("code", seconds=seconds)
@@ -78,8 +84,17 @@ def code(
         _check_assertions(assertions, limits)
         if not program.strip():
             return 0.0
-        passed = (_passes(program, case, limits) for case in cases)
-        return sum(passed) / len(cases) if partial else float(all(passed))
+        passed, took = 0, []
+        for case in cases:
+            own = replace(limits, seconds=_ANCHORS.limit(case, seconds)) if adaptive else limits
+            began = time.monotonic()
+            passed += (passes := _passes(program, case, own))
+            took.append(time.monotonic() - began)
+            if not (passes or partial):
+                return 0.0
+    if adaptive and passed == len(cases):
+        _ANCHORS.note(cases, took)
+    return passed / len(cases)
 
 
 def find_program(completion: str, names: Sequence[str]) -> str:

@@ -14,6 +14,7 @@ from jaxrl4llm.rewards.spec import Reward
 from jaxrl4llm.rewards.workers import Dispatcher, Workers
 
 Row = Mapping[str, Any]
+_NO_REPLY = Failure("there is no reply")
 
 
 class Scorer:
@@ -34,7 +35,7 @@ class Scorer:
         return list(dict.fromkeys(filter(None, found)))
 
     def submit(
-        self, row: Row, domain: str, replies: Sequence[Future[Reply]]
+        self, row: Row, domain: str, replies: Sequence[Future[Reply | None]]
     ) -> Future[list[Score]]:
         return self.launch(_score_group(self.parts[domain], row, replies))
 
@@ -70,7 +71,7 @@ class Scorer:
 
 
 async def _score_group(
-    parts: Sequence[Part], row: Row, replies: Sequence[Future[Reply] | Reply]
+    parts: Sequence[Part], row: Row, replies: Sequence[Future[Reply | None] | Reply]
 ) -> list[Score]:
     coming = [asyncio.wrap_future(r) if isinstance(r, Future) else r for r in replies]
     found = await _all([_score_part(part, row, coming) for part in parts])
@@ -79,16 +80,20 @@ async def _score_group(
 
 
 async def _score_part(part: Part, row: Row, replies: Sequence[Any]) -> list[Outcome]:
-    async def score(some: Sequence[Any], count: int) -> list[Outcome]:
-        arguments = part.signature.arguments(row, [await _arrival(reply) for reply in some])
-        return await part.run(arguments, count)
+    async def score(some: Sequence[Any]) -> list[Outcome]:
+        arrived = [await _arrival(reply) for reply in some]
+        if not (real := [reply for reply in arrived if reply]):
+            return [_NO_REPLY] * len(some)
+        count = len(real) * part.signature.takes_lists
+        found = iter(await part.run(part.signature.arguments(row, real), count))
+        return [next(found) if reply else _NO_REPLY for reply in arrived]
 
     if part.signature.takes_lists:
-        return await score(replies, len(replies))
-    return [outcome for (outcome,) in await _all([score([reply], 0) for reply in replies])]
+        return await score(replies)
+    return [outcome for (outcome,) in await _all([score([reply]) for reply in replies])]
 
 
-async def _arrival(reply: Any) -> Reply:
+async def _arrival(reply: Any) -> Any:
     return reply if isinstance(reply, Reply) else await reply
 
 

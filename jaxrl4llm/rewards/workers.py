@@ -31,6 +31,7 @@ class Workers:
         memory_gib: What a process may allocate, beyond what importing the reward took.
         place: By default a function from a file runs in processes, and any other on threads.
         executor: Takes over from both. It may also be a function that returns one.
+        adaptive_timeouts: Gives the `code` reward `adaptive=True`, unless it says otherwise.
     """
 
     count: int = 32
@@ -38,6 +39,7 @@ class Workers:
     memory_gib: float | None = 4.0
     place: Literal["process", "thread", "main"] | None = None
     executor: Any = None
+    adaptive_timeouts: bool = False
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "count")
@@ -52,7 +54,7 @@ class Dispatcher:
     """Makes runners. Those for the main thread work only while `wait` is called."""
 
     def __init__(self, workers: Workers) -> None:
-        self._workers = workers
+        self._workers, self.adapts = workers, workers.adaptive_timeouts
         self._pools: list[ProcessPool] = []
         self._chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._executor: Any = workers.executor

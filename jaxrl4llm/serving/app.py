@@ -19,6 +19,7 @@ from jaxrl4llm.base.errors import UsageError
 from jaxrl4llm.base.records import Completion
 from jaxrl4llm.models.tokenizer import Tokenizer
 from jaxrl4llm.serving.calls import Call, Refusal, Responder, read_call
+from jaxrl4llm.serving.connections import TooLarge, read_body, unless_gone
 from jaxrl4llm.serving.replies import Choice, usage
 
 _MOST_BYTES = 4 * 2**20
@@ -38,15 +39,15 @@ class Service:
     tokenizer: Tokenizer
     admit: Callable[[str], Responder]
     keyless: bool = False
+    root = "/v1"
 
-
-def make_app(service: Service) -> Starlette:
-    routes = [
-        Route("/v1/chat/completions", partial(_chat, service), methods=["POST"]),
-        Route("/v1/models", partial(_models, service)),
-    ]
-    handled = (Refusal, UsageError, HTTPException, ClientDisconnect, Exception)
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _error))
+    def app(self) -> Starlette:
+        routes = [
+            Route("/v1/chat/completions", partial(_chat, self), methods=["POST"]),
+            Route("/v1/models", partial(_models, self)),
+        ]
+        handled = (Refusal, TooLarge, UsageError, HTTPException, ClientDisconnect, Exception)
+        return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _error))
 
 
 async def _models(service: Service, request: Request) -> Response:
@@ -57,20 +58,12 @@ async def _models(service: Service, request: Request) -> Response:
 
 async def _chat(service: Service, request: Request) -> Response:
     respond = _admitted(service, request)
-    answer = _Answer(service, read_call(await _body(request)), respond)
-    # With the body read, the only thing left to receive is that the client has gone.
-    waits = asyncio.ensure_future(answer.begin()), asyncio.ensure_future(request.receive())
+    answer = _Answer(service, read_call(await read_body(request, _MOST_BYTES)), respond)
     try:
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        if not waits[0].done():
-            raise ClientDisconnect
-        return waits[0].result()
+        return await unless_gone(request, answer.begin())
     except BaseException:
         answer.cancel()
         raise
-    finally:
-        for wait in waits:
-            wait.cancel()
 
 
 class _Answer:
@@ -157,20 +150,12 @@ def _admitted(service: Service, request: Request) -> Responder:
     return service.admit(request.headers.get("authorization", "").partition(" ")[2].strip())
 
 
-async def _body(request: Request) -> bytes:
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > _MOST_BYTES:
-            message = f"the request is over {_MOST_BYTES // 2**20} MiB; shorten it."
-            raise Refusal(413, message, "request_too_large")
-    return bytes(body)
-
-
 def _as_refusal(error: BaseException) -> Refusal:
     match error:
         case Refusal():
             return error
+        case TooLarge():
+            return Refusal(413, str(error), "request_too_large")
         case UsageError() | ClientDisconnect():
             return Refusal(400, str(error), "invalid_value")
         case HTTPException():

@@ -5,15 +5,21 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from jaxrl4llm.base.errors import UsageError, require
 from jaxrl4llm.base.threads import in_background
 
-if TYPE_CHECKING:
-    from jaxrl4llm.serving.app import Service
-
 LOOPBACK = "127.0.0.1"
+
+
+class Served(Protocol):
+    """`root` is the path of its base URL."""
+
+    @property
+    def root(self) -> str: ...
+
+    def app(self) -> Any: ...
 
 
 def is_loopback(host: str) -> bool:
@@ -38,14 +44,12 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def serving(service: "Service", listener: socket.socket) -> Iterator[str]:
+def serving(service: Served, listener: socket.socket) -> Iterator[str]:
     """Gives the base URL. On leaving, calls that are still open are cut off."""
     import uvicorn
 
-    from jaxrl4llm.serving.app import make_app
-
     config = uvicorn.Config(
-        make_app(service),
+        service.app(),
         lifespan="off",
         ws="none",
         log_config=None,
@@ -58,7 +62,7 @@ def serving(service: "Service", listener: socket.socket) -> Iterator[str]:
     host, port = listener.getsockname()[:2]
     running = in_background(server.serve([listener]))
     try:
-        yield f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        yield f"http://{f'[{host}]' if ':' in host else host}:{port}{service.root}"
     finally:
         server.should_exit = True
         running.result()

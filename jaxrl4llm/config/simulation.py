@@ -1,0 +1,106 @@
+"""`simulate`: reads its settings, and lays out its results."""
+
+import dataclasses
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from jaxrl4llm.base.columns import as_value
+from jaxrl4llm.base.errors import require, unknown
+from jaxrl4llm.base.files import read_text
+from jaxrl4llm.base.places import as_path, entries
+from jaxrl4llm.base.types import annotations, check_type
+from jaxrl4llm.config.build import build_run
+from jaxrl4llm.rollout.schedule import Schedule
+from jaxrl4llm.rollout.simulation import simulate
+from jaxrl4llm.rollout.workload import Cluster, Workload
+
+_SHIPPED = ("rollpacker", "april", "flash", "areal")
+_RECORDS: dict[str, Any] = {"Workload": Workload, "Cluster": Cluster}
+_COLUMNS = {
+    "chips": ("Chips", "{:,}"),
+    "schedule": ("Schedule", "{}"),
+    "speed_up": ("Speed-up", "{:.2f}"),
+    "seconds_per_step": ("Seconds a step", "{:,.1f}"),
+    "sampling_chips": ("Sampling chips", "{:,}"),
+    "occupancy": ("Occupancy", "{:.0%}"),
+    "discarded": ("Discarded", "{:.0%}"),
+    "mean_staleness": ("Mean age", "{:.1f}"),
+}
+
+
+def compare_schedules(
+    recipes: Sequence[str] = (),
+    *,
+    chips: Sequence[int] = (16,),
+    lengths: str | None = None,
+    bindings: Sequence[str] = (),
+    prompts: int = 128,
+    samples: int = 8,
+    steps: int = 20,
+    seed: int = 0,
+) -> Iterator[dict[str, Any]]:
+    """`speed_up` is in trained tokens a second, since a schedule may pick shorter replies."""
+    require(min(chips) > 0, f"--chips is {min(chips)}; set it to 1 or more.")
+    own, others = _sorted_out(bindings)
+    if lengths:
+        own["Workload"]["observed"] = _observed(lengths)
+    workload = Workload(**own["Workload"])
+    cluster, flags = (
+        Cluster(**own["Cluster"]),
+        dict(prompts=prompts, samples=samples, steps=steps, seed=seed),
+    )
+    schedules = {"synchronous": Schedule()}
+    for recipe in recipes or _SHIPPED:
+        schedule = build_run([recipe], flags, others)[0].schedule
+        require(schedule, f"{recipe} sets no Run.schedule; name one such as flash.")
+        schedules[recipe] = schedule or Schedule()
+    for count in chips:
+        # Taking turns on all chips is the synchronous schedule's best.
+        together, baseline = dataclasses.replace(cluster, rollout_share=None), None
+        for name, schedule in schedules.items():
+            result = simulate(schedule, workload, cluster if baseline else together, count, **flags)
+            baseline = baseline or result["tokens_per_second"]
+            yield {"schedule": name, "speed_up": result["tokens_per_second"] / baseline, **result}
+
+
+def table(results: Iterable[dict[str, Any]]) -> Iterator[str]:
+    for number, result in enumerate(results):
+        if not number:
+            yield "Simulated, from the costs in Cluster; nothing was run.\n"
+            yield "  ".join(f"{title:>11}" for title, _ in _COLUMNS.values())
+        cells = (
+            (form.format(result[k]), max(len(title), 11)) for k, (title, form) in _COLUMNS.items()
+        )
+        yield "  ".join(text.rjust(width) for text, width in cells)
+
+
+def _sorted_out(bindings: Sequence[str]) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """The simulation's own settings, and the bindings that are left for the recipes."""
+    own: dict[str, dict[str, Any]] = defaultdict(dict)
+    others = []
+    for binding in bindings:
+        name, _, text = (part.strip() for part in binding.partition("="))
+        record, _, setting = name.partition(".")
+        if record not in _RECORDS:
+            others.append(binding)
+            continue
+        if setting not in (hints := annotations(_RECORDS[record])):
+            raise unknown("setting", name, (f"{record}.{known}" for known in hints))
+        check_type(name, value := as_value(text), hints[setting])
+        own[record][setting] = value
+    return own, others
+
+
+def _observed(run: str) -> list[list[list[int]]]:
+    """Each group's episodes' turns' lengths."""
+    groups = defaultdict(list)
+    for file in entries(as_path(run) / "samples"):
+        for line in map(
+            json.loads, read_text(file).splitlines() if file.suffix == ".jsonl" else ()
+        ):
+            if turns := line.get("turns", [line]):
+                groups[turns[0]["id"][0]].append([len(turn["tokens"]) for turn in turns])
+    require(groups, f"{run} has no samples; give --lengths a run folder with at least one step.")
+    return list(groups.values())

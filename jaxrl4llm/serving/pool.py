@@ -1,0 +1,124 @@
+"""The routes of a pool that samples for a trainer in another process."""
+
+import json
+import secrets
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from jaxrl4llm.base.errors import require
+from jaxrl4llm.models.model import Model
+from jaxrl4llm.rollout import wire
+from jaxrl4llm.rollout.desk import Desk
+from jaxrl4llm.rollout.scheduler import Sampler
+from jaxrl4llm.rollout.sizing import Rollout
+from jaxrl4llm.serving.connections import read_body, unless_gone
+from jaxrl4llm.sharding.rules import param_shardings
+
+_MOST_BYTES = 2**26
+
+
+class Pool:
+    """Serves the trainer that opened it last. The main thread pumps `desk`."""
+
+    root = ""
+
+    def __init__(self, model: Model, rollout: Rollout, key: str) -> None:
+        self._model, self._rollout, self._key = model, rollout, key
+        self._shapes, self._structure = jax.tree.flatten(model.decoder.shapes())
+        self._session, self._interrupts, self._has_weights = "", True, False
+        self._arriving: dict[int, np.ndarray] = {}
+        self._sampler = Sampler(model, replies=1, prompt_length=1, max_new_tokens=1)
+        self.desk = Desk(self._sampler)
+
+    def app(self) -> Starlette:
+        handlers = {
+            "alive": self._alive,
+            "open": self._open,
+            "weights/{number:int}": self._weights,
+            "publish": self._publish,
+            "generate": self._generate,
+            "forget": self._forget,
+        }
+        routes = [
+            Route(f"/{path}", partial(self._guarded, handler), methods=["POST"])
+            for path, handler in handlers.items()
+        ]
+        return Starlette(routes=routes)
+
+    async def _guarded(self, handler: Callable[..., Awaitable[Any]], request: Request) -> Response:
+        key = request.headers.get("authorization", "").partition(" ")[2]
+        if not secrets.compare_digest(key.encode(), self._key.encode()):
+            return PlainTextResponse(f"the key is wrong; set ${wire.KEY_VARIABLE} alike.", 401)
+        is_ours = request.headers.get(wire.SESSION_HEADER) == self._session
+        if not (is_ours or handler in (self._alive, self._open)):
+            return PlainTextResponse("the pool was restarted, or another run has opened it.", 409)
+        try:
+            return JSONResponse(await handler(request))
+        except (ValueError, TypeError, LookupError, ClientDisconnect) as error:
+            return PlainTextResponse(str(error), 400)
+
+    async def _alive(self, request: Request) -> bool:
+        return True
+
+    async def _open(self, request: Request) -> dict[str, Any]:
+        hello, model = await _json(request), self._model
+        for name, own in wire.identity(model.decoder, model.tokenizer.stop_ids).items():
+            require(
+                hello["identity"][name] == own, f"it has another {name}; start it with the run's."
+            )
+        self._session, self._has_weights = "", False
+        await self.desk.call(partial(self._rebuild, hello["sizes"]))
+        self._session, self._interrupts = request.headers[wire.SESSION_HEADER], hello["interrupts"]
+        return {"slots": self._sampler.slots, "dtype": model.decoder.dtype.name}
+
+    def _rebuild(self, sizes: dict[str, Any]) -> None:
+        self.desk.fail(LookupError("another run has opened the pool."))
+        self._sampler.drop_params()
+        self._sampler = Sampler(self._model, rollout=self._rollout, **sizes)
+        self.desk = Desk(self._sampler)
+
+    async def _weights(self, request: Request) -> bool:
+        number = request.path_params["number"]
+        shape = self._shapes[number].shape
+        dtype = wire.leaf_dtype(shape, self._model.decoder.dtype)
+        body = await read_body(request, self._shapes[number].size * dtype.itemsize)
+        self._arriving[number] = np.frombuffer(body, dtype).reshape(shape)
+        return True
+
+    async def _publish(self, request: Request) -> bool:
+        version = int(await _json(request))
+        leaves = [self._arriving.pop(number) for number in range(len(self._shapes))]
+        await self.desk.call(
+            partial(self._load, jax.tree.unflatten(self._structure, leaves), version)
+        )
+        self._has_weights = True
+        return True
+
+    def _load(self, params: Any, version: int) -> None:
+        if self._interrupts:
+            self._sampler.interrupt()
+        placed = jax.device_put(params, param_shardings(params, self._model.decoder.mesh))
+        self._sampler.set_params(placed, version)
+
+    async def _generate(self, request: Request) -> dict[str, Any]:
+        asked = wire.read_request(await _json(request))
+        require(self._has_weights, "the pool has no weights yet.")
+        if len(asked.prompt) > self._sampler.engine.sizes.prompt_length:
+            await self.desk.call(partial(self._sampler.reserve, len(asked.prompt)))
+        return wire.write_completion(await unless_gone(request, self.desk.draw(asked)))
+
+    async def _forget(self, request: Request) -> bool:
+        self.desk.forget(tuple(await _json(request)))
+        return True
+
+
+async def _json(request: Request) -> Any:
+    return json.loads(await read_body(request, _MOST_BYTES))

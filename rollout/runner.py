@@ -1,0 +1,233 @@
+"""Turns tasks into scored groups. Its caller says when each starts, and pumps it."""
+
+from collections.abc import Callable, Collection, Generator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from jaxrl4llm.base.protocols import Poll, Sampler, Scorer, no_poll
+from jaxrl4llm.base.records import Group, Request, RequestId, Sampling, Task
+from jaxrl4llm.base.timeline import Timeline
+from jaxrl4llm.rollout.races import Played, Race, Script
+
+# Asks for groups that follow these scripts, is sent them, and returns all that the task has.
+Guide = Generator[list[Script], list[Group], list[Group]]
+
+POLL_SECONDS = 0.02
+
+
+class Launcher(Protocol):
+    """Carries out episodes. An episode's id is its requests' without the turn."""
+
+    @property
+    def sampler(self) -> Sampler | None: ...
+
+    def launch(self, own: RequestId, task: Task, drawing: "Drawing", script: Script) -> None: ...
+
+    def cancel(self, own: RequestId) -> int:
+        """Returns the tokens that it had drawn."""
+
+    def pump(self, seconds: float, lockstep: bool) -> Mapping[RequestId, Played]:
+        """Decodes a little, or waits that long. In lockstep, timing changes nothing it returns."""
+
+    def settle(self) -> None:
+        """Waits until all that were cancelled have been cleaned up."""
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """How a task's episodes are drawn.
+
+    Attributes:
+        spare: So many more are started, and the slowest are aborted.
+        edit: Changes a single-turn request.
+        guide: Given a task's first group, it may ask for more.
+        offset: Is added to draws in ids, to keep them from others in flight. It changes no sample.
+        lockstep: How `Runner.run` pumps, for the sake of those others.
+    """
+
+    sampling: Sampling
+    samples: int
+    seed: int
+    spare: int = 0
+    edit: Callable[[Request], Request] = lambda request: request
+    guide: Callable[[Task], Callable[[Group], Guide] | None] = lambda task: None
+    offset: int = 0
+    lockstep: bool = False
+
+    def request(self, own: RequestId, task: Task) -> Request:
+        """The episode's first."""
+        plain = Request((own[0] - self.offset, own[1], 0), task.prompt, self.sampling, self.seed)
+        edited = replace(self.edit(plain), tag=task.domain)
+        return replace(edited, id=(*own, 0), stream=plain.id) if self.offset else edited
+
+
+@dataclass
+class _Job:
+    task: Task
+    drawing: Drawing
+    began: float
+    races: list[Race] = field(default_factory=list)
+    guide: Guide | None = None
+    groups: list[Group] | None = None
+    earlier_tokens: int = 0
+
+
+class Runner:
+    """`scored` names the domains that have a reward of the run's. `None` stands for all.
+
+    Attributes:
+        discarded: The tokens that were drawn, and are in no group.
+    """
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        scorer: Scorer,
+        scored: Collection[str] | None = None,
+        timeline: Timeline | None = None,
+    ) -> None:
+        self.launcher, self._scorer, self._scored = launcher, scorer, scored
+        self.timeline, self.discarded = timeline or Timeline(), 0
+        self._jobs: dict[int, _Job] = {}
+        self._races: dict[RequestId, Race] = {}
+        self._guided: dict[int, _Job] = {}
+        self._ended: list[int] = []
+
+    def run(self, tasks: Mapping[int, Task], drawing: Drawing, poll: Poll = no_poll) -> list[Group]:
+        """The groups of tasks that are keyed by their draws. If `poll` raises, they are aborted."""
+        keys = [draw + drawing.offset for draw in tasks]
+        left = set(keys)
+        try:
+            for key, task in zip(keys, tasks.values(), strict=True):
+                self.start(key, task, drawing)
+            while left:
+                poll(1 - len(left) / len(keys))
+                self.pump(POLL_SECONDS, drawing.lockstep)
+                left -= set(self.ended(left))
+            while not all(map(self.is_scored, keys)):
+                poll(1.0)
+                self.await_scores(keys, POLL_SECONDS)
+            return [group for key in keys for group in self.take(key)]
+        except BaseException:
+            self.abort(*(key for key in keys if key in self._jobs))
+            self.launcher.settle()
+            raise
+
+    def start(self, key: int, task: Task, drawing: Drawing) -> None:
+        self._jobs[key] = job = _Job(task, drawing, self.timeline.clock())
+        self._begin(key, job, [Script()])
+
+    def pump(self, seconds: float, lockstep: bool = False) -> None:
+        began, sampler = self.timeline.clock(), self.launcher.sampler
+        if not self._races or (lockstep and self._guided):
+            self.await_scores(self._guided or self._jobs, seconds)
+        else:
+            before = sampler.work["dispatches"] if sampler else 0
+            for own, played in sorted(self.launcher.pump(seconds, lockstep).items()):
+                self._arrive(own, played)
+            decoded = sampler and (sampler.busy or sampler.work["dispatches"] > before)
+            self.timeline.span("rollout", "decoding" if decoded else "environments", began)
+            self._scorer.wait((), 0)
+        scored = [key for key, job in self._guided.items() if all(r.is_scored for r in job.races)]
+        for key in scored if len(scored) == len(self._guided) or not lockstep else ():
+            self._guide(key, self._guided.pop(key))
+
+    def ended(self, among: Collection[int]) -> list[int]:
+        """Those whose episodes have ended since they were last asked about, in that order."""
+        found = [key for key in self._ended if key in among]
+        self._ended = [key for key in self._ended if key not in among]
+        return found
+
+    def is_scored(self, key: int) -> bool:
+        return all(race.is_scored for race in self._jobs[key].races)
+
+    def await_scores(self, keys: Collection[int], seconds: float) -> None:
+        coming = [race.scores for key in keys for race in self._jobs[key].races if race.scores]
+        with self.timeline.during("rollout", "rewards"):
+            self._scorer.wait([future for future in coming if not future.done()], seconds)
+
+    def groups(self, key: int) -> list[Group]:
+        """Of a task that has ended and is scored. There are several only if it was guided."""
+        job = self._jobs[key]
+        job.groups = job.groups or self._groups(key, job)
+        return job.groups
+
+    def take(self, key: int) -> list[Group]:
+        groups = self.groups(key)
+        del self._jobs[key]
+        return groups
+
+    def abort(self, *keys: int) -> None:
+        for key in keys:
+            job = self._jobs.pop(key)
+            self._guided.pop(key, None)
+            self.discarded += job.earlier_tokens
+            for race in job.races:
+                self.discarded += race.tokens
+                self._cancel(race)
+                if race.scores:
+                    race.scores.cancel()
+            self.timeline.flight("aborted", key, job.began)
+        self.ended(set(keys))
+
+    def close(self) -> None:
+        for scores in (race.scores for job in self._jobs.values() for race in job.races):
+            if scores:
+                scores.cancel()
+
+    def _begin(self, key: int, job: _Job, scripts: list[Script]) -> None:
+        drawing, task = job.drawing, job.task
+        is_scored = self._scored is None or task.domain in self._scored
+        job.earlier_tokens += sum(race.tokens for race in job.races)
+        job.races, width = [], drawing.samples + drawing.spare
+        for script in scripts:
+            first = width * len(script.replies)
+            places, count = (1, 1) if script.whole else (drawing.samples, width)
+            ids = [(key, first + n) for n in range(count)]
+            job.races.append(race := Race(task, ids, places, self._scorer if is_scored else None))
+            for own in ids:
+                self.launcher.launch(own, task, drawing, script)
+                self._races[own] = race
+
+    def _arrive(self, own: RequestId, played: Played) -> None:
+        if (race := self._races.pop(own, None)) is None:  # It lost by less than a dispatch.
+            self.discarded += played.tokens
+            return
+        race.arrive(own, played)
+        if not race.is_full:
+            return
+        self._cancel(race)
+        key, job = own[0], self._jobs[own[0]]
+        if not all(one.is_full for one in job.races):
+            return
+        if job.guide or job.drawing.guide(job.task):
+            self._guided[key] = job
+        else:
+            self._end(key, job)
+
+    def _cancel(self, race: Race) -> None:
+        self.discarded, race.wasted = self.discarded + race.wasted, 0
+        for own in sorted(race.running):
+            if self._races.pop(own, None):
+                self.discarded += self.launcher.cancel(own)
+        race.running.clear()
+
+    def _guide(self, key: int, job: _Job) -> None:
+        groups, make = self._groups(key, job), job.drawing.guide(job.task)
+        assert make
+        try:
+            if job.guide:
+                self._begin(key, job, job.guide.send(groups))
+            else:
+                job.guide = make(groups[0])
+                self._begin(key, job, next(job.guide))
+        except StopIteration as stop:
+            job.groups = stop.value
+            self._end(key, job)
+
+    def _groups(self, key: int, job: _Job) -> list[Group]:
+        return [race.group(key - job.drawing.offset) for race in job.races]
+
+    def _end(self, key: int, job: _Job) -> None:
+        self._ended.append(key)
+        self.timeline.flight(job.task.domain or "group", key, job.began)

@@ -1,0 +1,55 @@
+"""When prompts start, and which of them a step trains on."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from jaxrl4llm.base.errors import require, require_at_least
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The defaults are the synchronous schedule. docs/schedules.md describes each setting."""
+
+    max_age: int = 0
+    prompt_factor: float | None = None
+    sample_factor: float = 1.0
+    late: Literal["wait", "defer", "drop"] = "wait"
+    overlap: bool = False
+    interrupt: bool = True
+    lockstep: bool = True
+    stream: bool = False
+    layouts: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        require_at_least(0, self, "max_age")
+        require_at_least(1, self, "prompt_factor", "sample_factor")
+        require(
+            not (self.stream and self.max_age),
+            "Schedule.stream needs to know at once that a group is in this step, but with "
+            f"Schedule.max_age = {self.max_age} it may be left for a later one; turn one of them "
+            "off, or name one schedule.",
+        )
+
+    def prompts_in_flight(self, prompts: int) -> int:
+        return _scaled(prompts, self.prompt_factor or 1 + self.max_age)
+
+    def samples_in_flight(self, samples: int) -> int:
+        return _scaled(samples, self.sample_factor)
+
+    @property
+    def decodes_during_updates(self) -> bool:
+        """How far that gets depends on the clock, so it cannot be in lockstep."""
+        return self.overlap and self.max_age > 0 and not self.lockstep
+
+    @property
+    def keeps_cache(self) -> bool:
+        """Whether the sampler's cache is in use while the learner works."""
+        return (
+            self.stream or self.decodes_during_updates or (self.max_age > 0 and not self.interrupt)
+        )
+
+
+def _scaled(count: int, factor: float) -> int:
+    return math.ceil(round(count * factor, 6))

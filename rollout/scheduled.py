@@ -1,0 +1,132 @@
+"""Carries out a `Ledger`'s decisions with a `Runner`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from jaxrl4llm.base.errors import RunFailed
+from jaxrl4llm.base.protocols import Early, Params, Poll
+from jaxrl4llm.base.records import Group
+from jaxrl4llm.rollout.ledger import Ledger
+from jaxrl4llm.rollout.runner import POLL_SECONDS
+from jaxrl4llm.rollout.schedule import Schedule
+from jaxrl4llm.rollout.source import OnPolicySource
+
+# No run draws this many prompts, so evaluation's ids meet none of those that are in flight.
+_APART = 2**40
+# The learner is streamed at most so many parts of a step, since each leaves a row half empty.
+_PARTS = 4
+
+
+class ScheduledSource(OnPolicySource):
+    def __init__(self, schedule: Schedule, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._schedule = schedule
+        self.evaluation = replace(self.evaluation, offset=_APART, lockstep=schedule.lockstep)
+        self.ledger = Ledger(schedule, self.prompts, self._domain_of, self.refilling.rounds)
+        self._scoring: list[int] = []
+        self._filtered: list[Group] = []
+        self._abandoned: list[int] = []
+        self._failure: RunFailed | None = None
+        self._was_long = False
+
+    def overlap(self, seconds: float = POLL_SECONDS / 10) -> bool:
+        """A failure waits for the next step, since the learner's state is not whole now."""
+        if self._failure or self.ledger.ready == len(self.ledger.flights):
+            return False
+        try:
+            self._pump(seconds)
+        except RunFailed as failure:
+            self._failure = failure
+        return True
+
+    def report(self) -> dict[str, Any]:
+        return super().report() | {"prompts": self.ledger.counts(), "long_round": self._was_long}
+
+    def publish(self, params: Params, version: int) -> None:
+        if self._schedule.interrupt:
+            self.sampler.interrupt()
+        super().publish(params, version)
+        self.ledger.advance(version)
+
+    def state(self) -> dict[str, Any]:
+        return self.ledger.state()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Every host calls this, so what is in flight is aborted only when host 0 next leads."""
+        self._abandoned += self.ledger.flights
+        self._scoring, self._filtered = [], []
+        self.ledger.restore(state)
+
+    def _domain_of(self, seat: int) -> str:
+        return self.stream.seats(seat, 1)[0][0]
+
+    def _take(self, poll: Poll, early: Early | None) -> list[Group]:
+        if self._failure:
+            raise self._failure
+        self.runner.abort(*self._abandoned)
+        self._abandoned, streamed = [], set[int]()
+        self._admit()
+        while (batch := self.ledger.batch()) is None:
+            poll(min(self.ledger.ready / self.prompts, 1))
+            if early:
+                self._stream(early, streamed)
+            self._pump(POLL_SECONDS)
+        self._was_long = bool(self.ledger.is_long_round)
+        while not all(map(self.runner.is_scored, batch)):
+            poll(1.0)
+            self.runner.await_scores(batch, POLL_SECONDS)
+        expired = self.ledger.commit(batch)
+        self.runner.abort(*expired)
+        self._scoring = [draw for draw in self._scoring if draw in self.ledger.flights]
+        if not self._schedule.keeps_cache:  # The learner gets its memory.
+            self.sampler.interrupt()
+        groups = [*self._filtered, *(group for draw in batch for group in self.runner.take(draw))]
+        self._filtered = []
+        return sorted(groups, key=lambda group: group.draw)
+
+    def _admit(self) -> None:
+        samples = self.drawing.samples
+        for flight in self.ledger.admit():
+            spare = 0 if flight.is_long else self._schedule.samples_in_flight(samples) - samples
+            task = self.stream.draw(flight.job.domain, flight.job.number)
+            self.runner.start(flight.job.draw, task, replace(self._training(), spare=spare))
+
+    def _pump(self, seconds: float) -> None:
+        lockstep, runner, ledger = self._schedule.lockstep, self.runner, self.ledger
+        if lockstep and self._scoring:
+            runner.await_scores(self._scoring, seconds)
+        else:
+            runner.pump(seconds, lockstep)
+        self._scoring += runner.ended(ledger.flights)
+        for draw in self._decided():
+            self._scoring.remove(draw)
+            kept = not self.refilling.keep or any(map(self._keeps, runner.groups(draw)))
+            if not kept:
+                self._filtered += [replace(group, kept=False) for group in runner.take(draw)]
+            ledger.finish(draw, kept)
+        self._admit()
+        runner.timeline.count(
+            "groups", ready=ledger.ready, running=len(ledger.flights) - ledger.ready
+        )
+
+    def _decided(self) -> list[int]:
+        """In lockstep a group's place is that in which it ended, however long its reward takes."""
+        if self._schedule.lockstep and not self.refilling.keep:
+            return list(self._scoring)
+        scored = list(filter(self.runner.is_scored, self._scoring))
+        return [] if self._schedule.lockstep and scored != self._scoring else scored
+
+    def _stream(self, early: Early, streamed: set[int]) -> None:
+        """Only on devices that decoding has left. With no age, whatever has finished is trained."""
+        if self.ledger.ready - len(streamed) < self.prompts / _PARTS:
+            return
+        lockstep = self._schedule.lockstep
+        is_idle = not (lockstep or self.sampler.busy)
+        if not (is_idle or self.sampler.devices.isdisjoint(early.devices)):
+            return
+        new = sorted({flight.job.draw for flight in self.ledger.front()} - streamed)
+        while not all(map(self.runner.is_scored, new)):
+            self.runner.await_scores(new, POLL_SECONDS)
+        streamed.update(new)
+        early.learn([group for draw in new for group in self.runner.groups(draw)])

@@ -1,0 +1,119 @@
+"""Schedules across processes: two hosts, and pools that live and die on their own."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+import jaxrl4llm
+from jaxrl4llm import RunFailed, UsageError
+from jaxrl4llm.cli.main import main
+from jaxrl4llm.rollout.remote_pool import RemotePool
+from tests import tiny
+from tests.integration.launching import loopback_only, statuses, two_hosts
+from tests.support import ONE_DEVICE, as_arguments, assert_trees_close, read_lines
+
+pytestmark = loopback_only
+RAGGED = [f"Sampling.stop_ids = {list(range(14))}", "Rollout.tokens_per_dispatch = 2"]
+SGD = ["Updates.optimizer = @optax.sgd()", "optax.sgd.learning_rate = 0.1"]
+
+
+@pytest.fixture(autouse=True)
+def key(monkeypatch):
+    monkeypatch.setenv("JAXRL4LLM_POOL_KEY", "a long secret")
+
+
+@contextmanager
+def pool(model, port=0):
+    command = [sys.executable, "-m", "jaxrl4llm", "pool", str(model), "--port", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            process.url = process.stdout.readline().split()[-1]
+            assert process.url.startswith("http://127.0.0.1:")
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "mesh"),
+    [("flash", "rollout: devices=1"), ("rollpacker", "rollout: devices=1")],
+)
+def test_a_schedule_runs_on_two_hosts(flags, tmp_path, recipe, mesh):
+    flags = flags | {"prompts": 4, "steps": 6, "lr": None, "eval_every": 3, "max_new_tokens": 24}
+    bindings = [word for binding in [*RAGGED, *SGD] for word in ("-b", binding)]
+    arguments = as_arguments(flags | {"mesh": mesh, "out": tmp_path / "two"})
+    with two_hosts(["-m", "jaxrl4llm", "train", recipe, *arguments, *bindings], tmp_path) as hosts:
+        alone = jaxrl4llm.train(recipe, **flags, bindings=[*RAGGED, *SGD], out=tmp_path / "one")
+        assert statuses(hosts) == [0, 0]
+    steps = read_lines(tmp_path / "two/metrics.jsonl")
+    assert steps[-1]["prompts"]["trained"] == 24 and steps[0]["logp_gap"] < 1e-4
+    if recipe == "flash":
+        assert 0 < max(step["staleness"] for step in steps) <= 4
+    else:
+        assert any(step["streamed_groups"] for step in steps)
+        assert_trees_close(jaxrl4llm.load(tmp_path / "two", mesh=ONE_DEVICE).params, alone.params)
+
+
+def test_a_pool_takes_new_weights_and_its_requests_outlive_it(
+    flags, finished, tmp_path, monkeypatch, caplog
+):
+    calls, submit = [], RemotePool.submit
+
+    def sabotaged(self, request, so_far=None):
+        """The first pool dies in step 2, and the second hangs in step 3."""
+        calls.append(self._url)
+        for process, step, how in ((first, 2, signal.SIGKILL), (second, 3, signal.SIGSTOP)):
+            if request.id[0] // 3 + 1 == step and self._url == process.url:
+                os.kill(process.pid, how)
+        submit(self, request)
+
+    monkeypatch.setattr(RemotePool, "submit", sabotaged)
+    with pool(flags["model"]) as first, pool(flags["model"]) as second:
+        pools = {"here": "slots=4", "first": first.url, "second": second.url}
+        options = flags | {"pools": pools, "eval_every": 4, "out": tmp_path}
+        run = jaxrl4llm.train("grpo", **options, bindings="Rollout.pool_seconds = 5.0")
+    assert [step["retried_requests"] > 0 for step in run.metrics] == [False, True, True, False]
+    assert {first.url, second.url} == set(calls) and "the pool second has failed" in caplog.text
+    assert max(step["logp_gap"] for step in run.metrics) < 1e-4
+    assert_trees_close(run.params, finished.params)
+
+
+def test_a_run_saves_when_its_last_pool_dies_and_resumes_on_a_new_one(flags, tmp_path, monkeypatch):
+    options = flags | {"eval_every": 0, "save_every": 0, "steps": 12, "out": tmp_path / "run"}
+    publish = RemotePool.set_params
+
+    def dying(self, params, version):
+        if version == 2:
+            doomed.kill()
+        publish(self, params, version)
+
+    with pool(flags["model"]) as doomed, monkeypatch.context() as patch:
+        patch.setattr(RemotePool, "set_params", dying)
+        with pytest.raises(RunFailed, match="every pool has failed"):
+            jaxrl4llm.train("disaggregated", **options, pools={"far": doomed.url})
+    with pool(flags["model"]) as new:
+        run = jaxrl4llm.train("disaggregated", **options, pools={"far": new.url})
+    assert [step["step"] for step in run.metrics] == list(range(1, 13))
+    last = run.metrics[-1]["prompts"]
+    assert last["trained"] == 36 == last["drawn"] - last["pending"]
+    assert 0 < max(step["staleness"] for step in run.metrics) <= 4
+
+
+def test_a_pool_needs_the_key_and_the_same_model(flags, tmp_path, monkeypatch):
+    def refused(message, url):
+        with pytest.raises(UsageError, match=message):
+            jaxrl4llm.train("flash", **flags, pools={"far": url}, out=tmp_path / "run")
+
+    with ExitStack() as stack:
+        url = stack.enter_context(pool(tiny.write_model(tmp_path / "other", rope_theta=9.0))).url
+        refused("it has another model", url)
+        monkeypatch.setenv("JAXRL4LLM_POOL_KEY", "a guess")
+        refused("the key is wrong", url)
+    refused("cannot use the pool", url)
+    monkeypatch.delenv("JAXRL4LLM_POOL_KEY")
+    refused("needs its key", url)
+    assert main(["pool", flags["model"]]) == 2
