@@ -25,12 +25,7 @@ _CRITIC = "critic_learning_rate = 1e-3"
 STUDIES = {
     "methods": Study(
         running_sums.pretrain,
-        lambda out: {
-            "data": out / "train.jsonl",
-            "eval_data": out / "test.jsonl",
-            "reward": "exact",
-            "max_new_tokens": running_sums.REPLY_TOKENS,
-        },
+        running_sums.flags,
         {
             "grpo": [],
             "lite_ppo": [],
@@ -39,6 +34,13 @@ STUDIES = {
             "attention_coupled": ["attention_scores.nearest = 2"],
             "palette": [],
         },
+        steps=40,
+        examples=512,
+    ),
+    "schedules": Study(
+        running_sums.pretrain,
+        running_sums.flags,
+        {name: [] for name in ("grpo", "flash", "areal", "april", "rollpacker", "disaggregated")},
         steps=40,
         examples=512,
     ),

@@ -38,6 +38,11 @@ def pretrain(folder: Path, steps: int) -> Path:
     return pretrained(folder, steps, SYMBOLS)
 
 
+def flags(folder: Path) -> dict[str, object]:
+    data = {"data": folder / "train.jsonl", "eval_data": folder / "test.jsonl"}
+    return {**data, "reward": "exact", "max_new_tokens": REPLY_TOKENS}
+
+
 def _as_taught(digits: np.ndarray, random: np.random.RandomState) -> np.ndarray:
     habit = (digits == BASE - 1) & (random.rand(DIGITS) < HABIT)
     slips = (random.rand(DIGITS) < SLIP) * random.randint(1, BASE, DIGITS)

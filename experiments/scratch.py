@@ -37,8 +37,10 @@ def pretrained(folder: Path, steps: int, symbols: Sequence[str], template: str =
     return run.path
 
 
-def write_untrained(folder: Path, symbols: Sequence[str], template: str = "") -> None:
-    """The last symbol ends a reply."""
+def write_untrained(
+    folder: Path, symbols: Sequence[str], template: str = "", **changes: int
+) -> None:
+    """The last symbol ends a reply. `changes` are to the model's configuration."""
     description = folder / "description"
     description.mkdir(exist_ok=True)
     vocabulary = {symbol: n for n, symbol in enumerate(symbols)}
@@ -53,7 +55,7 @@ def write_untrained(folder: Path, symbols: Sequence[str], template: str = "") ->
         "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
     }
     (description / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (description / "config.json").write_text(json.dumps(_CONFIG | ids))
+    (description / "config.json").write_text(json.dumps(_CONFIG | ids | changes))
     (description / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     model, random = describe_model(description, place()), np.random.RandomState(0)
 

@@ -86,6 +86,7 @@ class Ledger:
     def advance(self, version: int) -> None:
         self.version, self._in_training, self._filtered = version, 0, 0
         self._owed: deque[str] = deque()
+        self._awaited = False  # Until something finishes, the answer of `batch` stands.
         self.is_long_round: bool | None = None
 
     def admit(self) -> list[Flight]:
@@ -100,6 +101,7 @@ class Ledger:
         return started
 
     def finish(self, draw: int, kept: bool) -> None:
+        self._awaited = False
         if kept:
             self.flights[draw].finished = next(self._places)
             self._ready += 1
@@ -115,10 +117,11 @@ class Ledger:
     def batch(self) -> list[int] | None:
         """The draws to train on, or `None` while the step must wait."""
         is_stuck = self._ready == len(self.flights) and self._room() <= 0
-        if self._ready < self._prompts and not is_stuck:
+        if self._awaited or (self._ready < self._prompts and not is_stuck):
             return None
         chosen = self.front()
-        return sorted(f.job.draw for f in chosen) if self._leaves_time(chosen) else None
+        self._awaited = not self._leaves_time(chosen)
+        return None if self._awaited else sorted(flight.job.draw for flight in chosen)
 
     def front(self) -> list[Flight]:
         """The finished groups that come first: the oldest, and among those the quickest."""

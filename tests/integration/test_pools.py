@@ -38,14 +38,11 @@ def pool(model, port=0):
             process.kill()
 
 
-@pytest.mark.parametrize(
-    ("recipe", "mesh"),
-    [("flash", "rollout: devices=1"), ("rollpacker", "rollout: devices=1")],
-)
-def test_a_schedule_runs_on_two_hosts(flags, tmp_path, recipe, mesh):
+@pytest.mark.parametrize("recipe", ["flash", "rollpacker"])
+def test_a_schedule_runs_on_two_hosts(flags, tmp_path, recipe):
     flags = flags | {"prompts": 4, "steps": 6, "lr": None, "eval_every": 3, "max_new_tokens": 24}
     bindings = [word for binding in [*RAGGED, *SGD] for word in ("-b", binding)]
-    arguments = as_arguments(flags | {"mesh": mesh, "out": tmp_path / "two"})
+    arguments = as_arguments(flags | {"mesh": "rollout: devices=1", "out": tmp_path / "two"})
     with two_hosts(["-m", "jaxrl4llm", "train", recipe, *arguments, *bindings], tmp_path) as hosts:
         alone = jaxrl4llm.train(recipe, **flags, bindings=[*RAGGED, *SGD], out=tmp_path / "one")
         assert statuses(hosts) == [0, 0]
@@ -74,7 +71,7 @@ def test_a_pool_takes_new_weights_and_its_requests_outlive_it(
     monkeypatch.setattr(RemotePool, "submit", sabotaged)
     with pool(flags["model"]) as first, pool(flags["model"]) as second:
         pools = {"here": "slots=4", "first": first.url, "second": second.url}
-        options = flags | {"pools": pools, "eval_every": 4, "out": tmp_path}
+        options = flags | {"pools": pools, "eval_every": 0, "out": tmp_path}
         run = jaxrl4llm.train("grpo", **options, bindings="Rollout.pool_seconds = 5.0")
     assert [step["retried_requests"] > 0 for step in run.metrics] == [False, True, True, False]
     assert {first.url, second.url} == set(calls) and "the pool second has failed" in caplog.text
