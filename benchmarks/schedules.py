@@ -82,10 +82,9 @@ def environments(model: Path, scratch: Path, usual: float, share: float) -> Iter
         guess = simulate(schedule, workload, cluster, 1, **sizes, steps=200, seed=0)
         if name == "synchronous":
             guessed = guess["seconds_per_step"]
-        cells = (
-            f"{seconds:.2f} | {baseline / seconds:.2f} | {guessed / guess['seconds_per_step']:.2f} | "
-            f"{_discarded(metrics):.0%} | {_total(metrics, 'mean_staleness') / steps:.1f}"
-        )
+        ratios = f"{baseline / seconds:.2f} | {guessed / guess['seconds_per_step']:.2f}"
+        age = _total(metrics, "mean_staleness") / steps
+        cells = f"{seconds:.2f} | {ratios} | {_discarded(metrics):.0%} | {age:.1f}"
         yield f"| {name} | {cells} |"
 
 
@@ -102,9 +101,9 @@ def _calibrated(metrics: list[dict[str, Any]]) -> Cluster:
     )
 
 
-def lengths(model: Path, sigma: float, steps: int) -> Iterator[str]:
+def lengths(model: Path, sigma: float, prompts: int, slots: int) -> Iterator[str]:
     """Decode steps of the real sampler, whose replies end at budgets that are drawn for them."""
-    policy, prompts, samples, slots = jaxrl4llm.load(model), 128, 8, 2048
+    policy, samples, steps = jaxrl4llm.load(model), 8, 10
     workload, sampling = (
         Workload(median=15.0, sigma=sigma, prompt_tokens=1),
         jaxrl4llm.Sampling(240),
@@ -121,7 +120,7 @@ def lengths(model: Path, sigma: float, steps: int) -> Iterator[str]:
         ((length, _),) = workload.episode(0, *request.id[:2])
         return replace(request, sampling=jaxrl4llm.Sampling(length))
 
-    yield f"\nLengths with sigma {sigma}\n"
+    yield f"\nLengths with sigma {sigma}, {prompts} x {samples} replies and {slots} slots\n"
     yield (
         "| Schedule | Decode steps for 1,000 trained tokens | Fewer by | Simulated | Discarded |\n"
         + "|---" * 5
@@ -169,7 +168,7 @@ def main(parts: list[str]) -> None:
                 environments(model, scratch, 0.05, 0.05),
                 environments(model, scratch, 0, 0),
             ],
-            "lengths": [lengths(model, 1.0, 10), lengths(model, 0.0, 10)],
+            "lengths": [lengths(model, 1.0, 128, 2048), lengths(model, 0.0, 16, 128)],
         }
         for table in (table for part in parts or tables for table in tables[part]):
             for line in table:

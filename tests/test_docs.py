@@ -65,6 +65,8 @@ def test_the_pages_list_every_recipe_stage_and_setting_with_its_default():
         assert f"`{name}({', '.join(settings)})`" in pages
     listed = dict(re.findall(r"^\| `([\w.]+)` \| `([^`]*)` \|", pages, re.MULTILINE))
     values = build_run(["ppo", "palette"], {})[1].values
+    schedule = build_run(["grpo"], {}, ["Run.schedule = @Schedule()"])[1].values
+    values = schedule | values
     plain = {k: v for k, v in values.items() if "@" not in v and (k[0].isupper() or "." not in k)}
     assert {name: listed.get(name) for name in plain} == plain
 

@@ -89,11 +89,11 @@ def test_an_interrupted_reply_equals_an_unbroken_one(policy, unbroken):
     assert sampler.work["prefilled"] > 100 and sampler._state is None
 
 
-def test_each_token_has_the_probability_that_its_own_version_gave_it(policy):
+def test_each_token_has_the_probability_that_its_own_version_gave_it(policy, unbroken):
     sampler, weights = sampler_for(policy, 8), [policy.params]
     weights.append(jax.tree.map(lambda leaf: 1.1 * leaf, policy.params))
     sampler.set_params(weights[0], 0)
-    sampler.submit(REQUESTS[4])
+    sampler.submit(max(unbroken, key=lambda reply: len(reply.tokens)).request)
     assert not sampler.step()
     sampler.interrupt()
     sampler.set_params(weights[1], 1)
