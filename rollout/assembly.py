@@ -19,6 +19,7 @@ from jaxrl4llm.rollout.sizing import Rollout
 from jaxrl4llm.rollout.stepping import Steppable
 from jaxrl4llm.rollout.switching import Elastic
 from jaxrl4llm.sharding.hosts import led
+from jaxrl4llm.sharding.placement import Placement
 
 Shaped = TypeVar("Shaped", bound=Body)
 _SLOTS = re.compile(r"(?:^|,)\s*slots\s*=\s*([1-9]\d*)(%?)\s*(?=,|$)")
@@ -76,8 +77,20 @@ class Assembly:
 
 
 def pool_meshes(rollout: Rollout) -> list[str]:
-    local = rollout.pools.keys() - rollout.remote_pools.keys()
-    return [_SLOTS.sub("", rollout.pools[name]).strip(", ") for name in local]
+    return [_mesh(spec) for name, spec in rollout.pools.items() if name not in rollout.remote_pools]
+
+
+def is_ever_apart(placement: Placement, rollout: Rollout, schedule: Schedule) -> bool:
+    """Whether there is a time at which no sampler is on the learner's devices."""
+    learner = placement.seats["learner"]
+
+    def is_apart(mesh: str) -> bool:
+        seats = (placement.with_rollout(mesh) if mesh else placement).seats
+        return set(seats.get("rollout", learner).devices).isdisjoint(learner.devices)
+
+    if rollout.pools:
+        return all(map(is_apart, pool_meshes(rollout)))
+    return any(map(is_apart, ["", *map(_mesh, schedule.layouts)]))
 
 
 def check_assembly(rollout: Rollout, schedule: Schedule | None) -> None:
@@ -85,6 +98,11 @@ def check_assembly(rollout: Rollout, schedule: Schedule | None) -> None:
         not (rollout.pools and schedule and schedule.layouts),
         "pools have fixed shapes, but Schedule.layouts would change them; set it to [].",
     )
+    for spec in rollout.pools.values():
+        require(
+            not re.fullmatch(r"[\w.-]+:\d+", spec),
+            f"a pool's address is a URL; write http://{spec}.",
+        )
     for url in rollout.remote_pools.values():
         require(
             re.fullmatch(r"https?://[^/@?#\s]+/?", url),
@@ -96,12 +114,16 @@ def check_assembly(rollout: Rollout, schedule: Schedule | None) -> None:
     )
 
 
+def _mesh(spec: str) -> str:
+    return _SLOTS.sub("", spec).strip(", ")
+
+
 def _seated(model: Shaped, spec: str, usual_slots: int | None) -> tuple[Shaped, int | None]:
     """From a mesh that may also have `slots=8`, or for a layout `slots=25%`."""
     slots = None
     if found := _SLOTS.search(spec):
         require(usual_slots or not found[2], f"a pool's slots are a number; change {spec!r}.")
         slots = max(int(found[1]) * (usual_slots or 0) // 100, 1) if found[2] else int(found[1])
-    if mesh := _SLOTS.sub("", spec).strip(", "):
+    if mesh := _mesh(spec):
         return replace(model, placement=model.placement.with_rollout(mesh)), slots
     return model, slots

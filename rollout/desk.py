@@ -98,11 +98,12 @@ class Desk:
         return sum(self._withdraw(one) for one in own if one[:-1] == episode)
 
     def fail(self, error: Exception) -> None:
-        """Raises `error` in every caller who is waiting."""
+        """Raises `error` in every caller who is waiting, and leaves the sampler idle."""
         self.listen(0)
         for ticket in (*self._arrived, *self._open.values()):
             with suppress(InvalidStateError):
                 ticket.future.set_exception(error)
+            self._withdraw(ticket.request.id)
 
     def _withdraw(self, request_id: RequestId) -> int:
         self._arrived[:] = [one for one in self._arrived if one.request.id != request_id]

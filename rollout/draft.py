@@ -9,6 +9,8 @@ from jaxrl4llm.rollout.results import SlotData
 
 @dataclass
 class Draft:
+    """`since` is the oldest version that its cache may come from."""
+
     request: Request
     stop_ids: list[int]
     tokens: list[int] = field(default_factory=list)
@@ -16,6 +18,7 @@ class Draft:
     versions: list[int] = field(default_factory=list)
     searched: int = 0
     met_stop_string: bool = False
+    since: int = 0
 
     @property
     def asked(self) -> Request:

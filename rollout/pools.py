@@ -75,12 +75,15 @@ class Pools(Several):
         read, drawn = self._read[request.tag], self._drawn[request.tag]
         ratio = read / drawn if drawn else len(request.prompt) / request.sampling.max_new_tokens
         other = _KINDS[ratio >= self._ratio]
-        alive = {name: pool for name, pool in self._pools.items() if _is_alive(pool)}
-        if not alive:
-            reasons = "; ".join(f"{name}: {pool.trouble}" for name, pool in self._pools.items())
-            raise RunFailed(f"every pool has failed ({reasons}). Start one again, and resume.")
+        alive = self._alive()
         suited = [pool for name, pool in alive.items() if not name.startswith(other)]
         return min(suited or alive.values(), key=lambda pool: self._load[pool] / pool.slots)
+
+    def _alive(self) -> dict[str, Any]:
+        if alive := {name: pool for name, pool in self._pools.items() if _is_alive(pool)}:
+            return alive
+        reasons = "; ".join(f"{name}: {pool.trouble}" for name, pool in self._pools.items())
+        raise RunFailed(f"every pool has failed ({reasons}). Start one again, and resume.")
 
     def _note(self, completion: Completion) -> None:
         request = completion.request
@@ -103,12 +106,12 @@ class Pools(Several):
     def _retry_what_was_lost(self) -> None:
         """From the beginning, with the same randomness."""
         for name, pool in self._pools.items():
-            if isinstance(pool, RemotePool) and (lost := pool.take_lost()):
+            if isinstance(pool, RemotePool) and (lost := pool.lost()):
+                self._alive()  # Before anything changes, so that they can still be aborted.
                 message = "the pool %s has failed (%s), so %d requests are retried."
                 _log.warning(message, name, pool.trouble, len(lost))
                 self._own_work["retried_requests"] += len(lost)
-                self._load[pool] -= len(lost)
-                for request in [self._open.pop(own)[0] for own in lost]:
+                for request in [self.abort(own).request for own in lost]:
                     self.submit(request)
 
 

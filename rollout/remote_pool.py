@@ -106,14 +106,13 @@ class RemotePool:
         self.work["dispatches"] += bool(ended)
         return [wire.read_completion(request, call.result()) for request, call in ended]
 
-    def take_lost(self) -> list[RequestId]:
+    def lost(self) -> list[RequestId]:
         """Those that will never be answered."""
-        lost = [
+        return [
             own
             for own, (_, call) in self._calls.items()
             if (not call.result() if call.done() else self.trouble)
         ]
-        return [self.abort(own).request.id for own in lost]
 
     def forget(self, episode: RequestId) -> None:
         in_background(self._try("forget", json=episode))

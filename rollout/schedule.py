@@ -46,9 +46,10 @@ class Schedule:
     @property
     def keeps_cache(self) -> bool:
         """Whether the sampler's cache is in use while the learner works."""
-        return (
-            self.stream or self.decodes_during_updates or (self.max_age > 0 and not self.interrupt)
-        )
+        # In lockstep, the learner is streamed to only when the sampler is on other devices.
+        streams_beside = self.stream and not self.lockstep
+        lasts = self.max_age > 0 and not self.interrupt
+        return streams_beside or lasts or self.decodes_during_updates
 
 
 def _scaled(count: int, factor: float) -> int:

@@ -24,10 +24,11 @@ from jaxrl4llm.sharding.waiting import is_ready
 
 
 class _Kept(NamedTuple):
-    """An episode's cache between two turns, and the tokens that are in it."""
+    """An episode's cache between two turns, the tokens in it, and the oldest version behind it."""
 
     tokens: tuple[int, ...]
     cache: Any
+    since: int
 
 
 class _Dispatch(NamedTuple):
@@ -257,7 +258,7 @@ class Sampler:
             del self._kept[next(iter(self._kept))]
         # The last token was drawn, but has not been through the model.
         tokens = (*reply.request.prompt, *reply.tokens[:-1])
-        self._kept[episode] = _Kept(tokens, self.engine.set_aside(self._state, slot))
+        self._kept[episode] = _Kept(tokens, self.engine.set_aside(self._state, slot), reply.since)
 
     def _end(self, ends: dict[int, Finish]) -> list[Completion]:
         completions = [self._running.pop(slot).completion(end) for slot, end in ends.items()]
@@ -317,8 +318,9 @@ class Sampler:
         settings = settings_for(requests, self._stop_ids, sizes.fanout)
         settings.start[: len(replies)] = [len(reply.tokens) for reply in replies]
         kept = self._kept.get(request.id[:-1])
-        for sibling in requests:
-            self._kept.pop(sibling.id[:-1], None)
+        for reply in replies:
+            self._kept.pop(reply.request.id[:-1], None)
+            reply.since = kept.since if kept else self._version
         if self._last and _same(self._last[0], request):
             return self.engine.branch(self._last[1], settings)
         existing = self._longest_known(prompt, kept)
@@ -333,7 +335,8 @@ class Sampler:
             sampler=settings,
             embeddings=request.embeddings,
         )
-        self._last = request, prefix
+        # Otherwise old keys and values would pass from episode to episode, without any bound.
+        self._last = (request, prefix) if replies[0].since == self._version else None
         return prefix, first
 
     def _longest_known(self, prompt: tuple[int, ...], kept: _Kept | None) -> ExistingPrefix | None:

@@ -106,6 +106,19 @@ def test_each_token_has_the_probability_that_its_own_version_gave_it(policy, unb
     np.testing.assert_allclose(batch.behavior_logp, wanted, atol=1e-4)
 
 
+def test_a_new_episode_inherits_no_cache_from_older_weights(policy):
+    sizes = {"replies": 2, "episodes": 2, "prompt_length": 30, "max_new_tokens": 4}
+    sampler, newer = Sampler(policy.model, **sizes), jax.tree.map(lambda x: 1.1 * x, policy.params)
+    old = Request((0, 0, 0), tuple(range(9)), Sampling(4), goes_on=True)
+    (first,) = drawn(sampler, policy, [old])
+    sampler.set_params(newer, 1)
+    going_on = replace(old, id=(0, 0, 1), prompt=(*old.prompt, *first.tokens, 1))
+    _, new = sampler.complete([going_on, Request((1, 0, 0), (*old.prompt, 7), Sampling(4))])
+    batch = collate([Group.of([new], [0.0])])
+    wanted = unpacked_logp(policy.model.decoder, newer, batch) * batch.mask
+    np.testing.assert_allclose(batch.behavior_logp, wanted, atol=1e-4)
+
+
 def test_layouts_follow_the_load_and_change_no_reply(policy, unbroken):
     small, large = sampler_for(policy, 2), sampler_for(policy, 8)
     elastic = Elastic([large, small])
@@ -332,6 +345,7 @@ def test_only_a_right_program_shortens_a_tests_limit(monkeypatch):
         (["rollpacker"], {"pools": {"a": ""}}, "pools have fixed shapes"),
         (["april"], {"pools": {"a": "http://127.0.0.1:1"}}, "cannot be kept in lockstep"),
         (["flash"], {"pools": {"a": "http://me:key@127.0.0.1:1"}}, "with no key in it"),
+        (["flash"], {"pools": {"a": "localhost:1"}}, "write http://localhost:1"),
         (["flash"], {"pools": {"a": "device=1"}}, "unknown mesh axis"),
         (["flash"], {"pools": {"a": "devices=9"}}, "names device 9"),
     ],

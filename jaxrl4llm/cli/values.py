@@ -43,7 +43,7 @@ class _Named(argparse.Action):
 
     def __call__(self, parser: Any, namespace: Any, text: Any, option: str | None = None) -> None:
         name, equals, value = text.partition("=")
-        if not (equals and re.fullmatch(r"[\w-]+", name)) or value[:1].isdigit():
+        if not (equals and re.fullmatch(r"[\w-]+", name)) or re.match(r"\d+(?:-|,|$)", value):
             raise argparse.ArgumentError(self, f"name it first, as in 'decode={text}'")
         setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | {name: value})
 

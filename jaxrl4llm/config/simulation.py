@@ -53,9 +53,11 @@ def compare_schedules(
     )
     schedules = {"synchronous": Schedule()}
     for recipe in recipes or _SHIPPED:
-        schedule = build_run([recipe], flags, others)[0].schedule
-        require(schedule, f"{recipe} sets no Run.schedule; name one such as flash.")
-        schedules[recipe] = schedule or Schedule()
+        plain = build_run([recipe], flags)[0].schedule
+        require(plain, f"{recipe} sets no Run.schedule; name one such as flash.")
+        # Streaming is not modelled, so it need not rule out an age.
+        changed = build_run([recipe], flags, ["Schedule.stream = False", *others])[0].schedule
+        schedules[recipe] = changed or Schedule()
     for count in chips:
         # Taking turns on all chips is the synchronous schedule's best.
         together, baseline = dataclasses.replace(cluster, rollout_share=None), None

@@ -1,5 +1,6 @@
 """What it takes to sum a step's gradient from parts of its batch, before the rest is known."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -71,7 +72,10 @@ def obstacle(algorithm: Algorithm, updates: Updates) -> str | None:
     def credited(groups: list[Group]) -> tuple[Batch, bool]:
         batch = collate(groups)
         columns = {name: -n * batch.tokens / 10 for n, name in enumerate(provided, 1)}
-        batch, memory = algorithm.assign_credit(batch.with_columns(**columns), start, BlankProbe())
+        with warnings.catch_warnings(action="ignore"):  # They would be about the example.
+            batch, memory = algorithm.assign_credit(
+                batch.with_columns(**columns), start, BlankProbe()
+            )
         return jax.device_get(replace(batch, metrics={})), _alike(memory, start)
 
     (whole, is_steady), parts = credited(groups), [credited(groups[:1])[0], credited(groups[1:])[0]]

@@ -27,8 +27,6 @@ def describe_plan(plan: Plan) -> Iterator[str]:
     elif plan.run.evaluation.every and not plan.evaluates:
         yield "There is no held-out evaluation; pass --eval-data to have one."
     yield from plan.supply.notices
-    if reason := plan.stream_obstacle:
-        yield f"Stream training is off, since {reason}."
 
 
 def describe_sizes(plan: Plan) -> Iterator[str]:

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +20,10 @@ from jaxrl4llm.loop.manifest import continued, describe_devices, new_manifest
 from jaxrl4llm.loop.origin import Origin, find_origin, run_origin
 from jaxrl4llm.loop.settings import Recorded, Run, Supply
 from jaxrl4llm.models.model import Model
-from jaxrl4llm.rollout.assembly import pool_meshes
+from jaxrl4llm.rollout.assembly import is_ever_apart, pool_meshes
 from jaxrl4llm.rollout.sampling import all_stop_ids
 from jaxrl4llm.sharding import hosts
-from jaxrl4llm.sharding.placement import place
+from jaxrl4llm.sharding.placement import Placement, place
 
 
 @dataclass(frozen=True)
@@ -46,18 +45,6 @@ class Plan:
     domains: Sequence[Domain]
     supply: Supply
 
-    @cached_property
-    def stream_obstacle(self) -> str | None:
-        """Why the gradient is not streamed, although the schedule asks for that."""
-        run = self.run
-        return (
-            obstacle(run.algorithm, run.updates) if run.schedule and run.schedule.stream else None
-        )
-
-    @property
-    def streams(self) -> bool:
-        return bool(self.run.schedule and self.run.schedule.stream and not self.stream_obstacle)
-
     @property
     def evaluates(self) -> bool:
         return any(domain.held_out for domain in self.domains)
@@ -76,6 +63,7 @@ def make_plan(
     folder = RunFolder(run.out or _unused_folder(recorded.name))
     folder.check_usable()
     find_needs(run.algorithm)
+    run, notices = _settle_streaming(run, placement)
     start = max(folder.saved_steps(), default=0)
     earlier = folder.read_manifest() if start or folder.metrics.read() else None
     # Rows that were set aside stay so, and those that were trained on are never held out.
@@ -93,6 +81,7 @@ def make_plan(
         manifest = continued(earlier, manifest, folder)
     all_stop_ids(run.sampling, origin.model.tokenizer.stop_ids)
     supply = make_supply(origin.model)
+    supply = replace(supply, notices=[*supply.notices, *notices])
     for prompter in run.prompters:
         prompter.check(origin.model)
     origin = origin.for_episodes(supply.shape.prompt_length + supply.shape.reply_length)
@@ -100,6 +89,19 @@ def make_plan(
     _check_hosts_agree(manifest, start)
     critic = _find_critic(run, origin.model, supply.shape, folder if start else None)
     return Plan(run, recorded, folder, manifest, origin, critic, start, domains, supply)
+
+
+def _settle_streaming(run: Run, placement: Placement) -> tuple[Run, list[str]]:
+    """Turns it off where it would be wrong or never happen, and says why."""
+    if not ((schedule := run.schedule) and schedule.stream):
+        return run, []
+    reason = obstacle(run.algorithm, run.updates)
+    if not reason and schedule.lockstep and not is_ever_apart(placement, run.rollout, schedule):
+        reason = "the sampler never leaves the learner's devices"
+    if not reason:
+        return run, []
+    without = replace(run, schedule=replace(schedule, stream=False))
+    return without, [f"Stream training is off, since {reason}."]
 
 
 def _check_hosts_agree(manifest: dict[str, Any], start: int) -> None:

@@ -21,6 +21,7 @@ from jaxrl4llm.loop.plan import Plan
 from jaxrl4llm.loop.statistics import rollout_metrics
 from jaxrl4llm.models.lora import merged_on
 from jaxrl4llm.plugins.prompter import Setting, WarmUp
+from jaxrl4llm.rollout.schedule import Schedule
 from jaxrl4llm.sharding import hosts
 from jaxrl4llm.sharding.hosts import led
 from jaxrl4llm.sharding.transfer import mesh_of, stored_on
@@ -105,8 +106,9 @@ class Trainer:
         """One step. If a poll raises, nothing that `save` writes has changed."""
         source_state, before = self._source.state(), self.timeline.seconds.copy()
         self._begun, self._streamed = Begun(), set()
-        early, schedule = self if self._plan.streams else None, self._plan.run.schedule
-        overlap = self._source.overlap if schedule and schedule.decodes_during_updates else None
+        schedule = self._plan.run.schedule or Schedule()
+        early = self if schedule.stream else None
+        overlap = self._source.overlap if schedule.decodes_during_updates else None
         try:
             with self.timeline.during("loop", "rollout"):
                 groups = led(partial(self._source.take, sampling, early), tell=without_rows)
@@ -180,10 +182,9 @@ class Trainer:
 
     def _edit(self, request: Request, step: int) -> Request:
         run = self._plan.run
+        samples = (run.schedule or Schedule()).samples_in_flight(run.samples)
         for prompter in run.prompters:
-            request = prompter.edit(
-                self._fitted[prompter.name], request, step / run.steps, run.samples
-            )
+            request = prompter.edit(self._fitted[prompter.name], request, step / run.steps, samples)
         return request
 
     def _warm_up(self, phase: WarmUp, update: Callable[..., Any], poll: Poll) -> Iterator[Outcome]:

@@ -34,6 +34,7 @@ class Pool:
         self._model, self._rollout, self._key = model, rollout, key
         self._shapes, self._structure = jax.tree.flatten(model.decoder.shapes())
         self._session, self._interrupts, self._has_weights = "", True, False
+        self._longest = 0
         self._arriving: dict[int, np.ndarray] = {}
         self._sampler = Sampler(model, replies=1, prompt_length=1, max_new_tokens=1)
         self.desk = Desk(self._sampler)
@@ -83,7 +84,7 @@ class Pool:
         self.desk.fail(LookupError("another run has opened the pool."))
         self._sampler.drop_params()
         self._sampler = Sampler(self._model, rollout=self._rollout, **sizes)
-        self.desk = Desk(self._sampler)
+        self.desk, self._longest = Desk(self._sampler), 0
 
     async def _weights(self, request: Request) -> bool:
         number = request.path_params["number"]
@@ -112,7 +113,9 @@ class Pool:
         asked = wire.read_request(await _json(request))
         require(self._has_weights, "the pool has no weights yet.")
         if len(asked.prompt) > self._sampler.engine.sizes.prompt_length:
-            await self.desk.call(partial(self._sampler.reserve, len(asked.prompt)))
+            # Never for less, since another long prompt may be on its way to the sampler.
+            self._longest = max(self._longest, len(asked.prompt))
+            await self.desk.call(partial(self._sampler.reserve, self._longest))
         return wire.write_completion(await unless_gone(request, self.desk.draw(asked)))
 
     async def _forget(self, request: Request) -> bool:

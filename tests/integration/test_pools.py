@@ -4,16 +4,16 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
 import jaxrl4llm
-from jaxrl4llm import RunFailed, UsageError
+from jaxrl4llm import Request, RunFailed, Sampling, UsageError
 from jaxrl4llm.cli.main import main
 from jaxrl4llm.rollout.remote_pool import RemotePool
 from tests import tiny
-from tests.integration.launching import loopback_only, statuses, two_hosts
+from tests.integration.launching import loopback_only, statuses, two_hosts, wait_until
 from tests.support import ONE_DEVICE, as_arguments, assert_trees_close, read_lines
 
 pytestmark = loopback_only
@@ -79,25 +79,54 @@ def test_a_pool_takes_new_weights_and_its_requests_outlive_it(
     assert_trees_close(run.params, finished.params)
 
 
-def test_a_run_saves_when_its_last_pool_dies_and_resumes_on_a_new_one(flags, tmp_path, monkeypatch):
-    options = flags | {"eval_every": 0, "save_every": 0, "steps": 12, "out": tmp_path / "run"}
+@pytest.mark.parametrize("eval_every", [0, 2], ids=["in a step", "in an evaluation"])
+def test_a_run_saves_when_its_last_pool_dies_and_resumes_on_a_new_one(
+    flags, tmp_path, monkeypatch, eval_every
+):
+    options = flags | {
+        "eval_every": eval_every,
+        "save_every": 0,
+        "steps": 12,
+        "out": tmp_path / "run",
+    }
     publish = RemotePool.set_params
 
     def dying(self, params, version):
         if version == 2:
             doomed.kill()
         publish(self, params, version)
+        self.trouble = None  # It is noticed only once requests are lost.
 
     with pool(flags["model"]) as doomed, monkeypatch.context() as patch:
         patch.setattr(RemotePool, "set_params", dying)
         with pytest.raises(RunFailed, match="every pool has failed"):
             jaxrl4llm.train("disaggregated", **options, pools={"far": doomed.url})
+    assert any((tmp_path / "run/checkpoints").iterdir())
     with pool(flags["model"]) as new:
         run = jaxrl4llm.train("disaggregated", **options, pools={"far": new.url})
     assert [step["step"] for step in run.metrics] == list(range(1, 13))
     last = run.metrics[-1]["prompts"]
     assert last["trained"] == 36 == last["drawn"] - last["pending"]
     assert 0 < max(step["staleness"] for step in run.metrics) <= 4
+
+
+def test_a_busy_pool_goes_to_the_run_that_opens_it_and_makes_room_for_long_prompts(policy):
+    sizes = {"replies": 2, "prompt_length": 9, "max_new_tokens": 24}
+
+    def opened(url, lengths):
+        remote = stack.enter_context(closing(RemotePool(url, policy.model, sizes, True, 60)))
+        remote.open()
+        remote.set_params(policy.params)
+        for number, length in enumerate(lengths):
+            remote.submit(Request((number, 0, 0), (1,) * length, Sampling(24)))
+        wait_until(lambda: remote.is_ready, [])
+        return remote
+
+    with pool(policy.model.folder) as server, ExitStack() as stack:
+        first = opened(server.url, [9] * 5000)
+        second, ended = opened(server.url, [200, 100]), []
+        wait_until(lambda: ended.extend(second.collect()) or len(ended) == 2 or second.trouble, [])
+        assert not second.trouble and "another run has opened" in first.trouble
 
 
 def test_a_pool_needs_the_key_and_the_same_model(flags, tmp_path, monkeypatch):
