@@ -2,33 +2,25 @@
 
 from collections import Counter, deque
 from collections.abc import Iterable
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.protocols import Params
-from jaxrl4llm.base.records import EMBEDDED, Completion, Finish, Request, RequestId, Sampling
+from jaxrl4llm.base.records import Completion, Finish, Request, RequestId, Sampling
 from jaxrl4llm.base.sizes import round_up
 from jaxrl4llm.models.model import Model
 from jaxrl4llm.rollout.draft import Draft
-from jaxrl4llm.rollout.engine import Engine, ExistingPrefix, Prefix
+from jaxrl4llm.rollout.engine import Engine, Prefix
 from jaxrl4llm.rollout.fitting import fit_engine
+from jaxrl4llm.rollout.prefixes import Prefixes, is_same
 from jaxrl4llm.rollout.results import ResultTokens
 from jaxrl4llm.rollout.sampling import all_stop_ids, settings_for
 from jaxrl4llm.rollout.sizing import Rollout
 from jaxrl4llm.rollout.stepping import BuildEngine, Steppable
 from jaxrl4llm.sharding import hosts
 from jaxrl4llm.sharding.waiting import is_ready
-
-
-class _Kept(NamedTuple):
-    """An episode's cache between two turns, the tokens in it, and the oldest version behind it."""
-
-    tokens: tuple[int, ...]
-    cache: Any
-    since: int
 
 
 class _Dispatch(NamedTuple):
@@ -90,8 +82,7 @@ class Sampler:
         self._version = 0
         self._waiting: deque[Draft] = deque()
         self._running: dict[int, Draft] = {}
-        self._last: tuple[Request, Prefix] | None = None
-        self._kept: dict[RequestId, _Kept] = {}
+        self._prefixes = Prefixes(self.engine)
         self.work: Counter[str] = Counter()
         self._dispatched: _Dispatch | None = None
         self._done: dict[RequestId, Completion] = {}
@@ -119,17 +110,17 @@ class Sampler:
         self._params, self._version = self.engine.load_params(params), version
 
     def drop_params(self) -> None:
-        self._params, self._last = {}, None
+        self._params, self._prefixes.last = {}, None
 
     def share_params(self, other: "Sampler") -> None:
-        self._params, self._version, self._last = other._params, other._version, None
+        self._params, self._version, self._prefixes.last = other._params, other._version, None
 
     @hosts.mirrored
     def interrupt(self) -> None:
         """Frees every cache. The replies go on from their tokens so far, before any that wait."""
         self._receive()
         self._waiting.extendleft(sorted(self._running.values(), key=_order, reverse=True))
-        self._running, self._kept, self._state, self._last = {}, {}, None, None
+        self._running, self._state, self._prefixes = {}, None, Prefixes(self.engine)
 
     @hosts.mirrored
     def reserve(self, prompt_length: int) -> None:
@@ -142,10 +133,11 @@ class Sampler:
             if length not in self._engines:
                 self._engines[length] = self._fit(length)
             self.engine = self._engines[length]
+            self._prefixes = Prefixes(self.engine)
 
     def next_logits(self, prompts: Iterable[tuple[int, ...]]) -> list[np.ndarray]:
         """`[V]` for the token after each prompt. Nothing is decoded."""
-        self._last = None
+        self._prefixes.last = None
         replies = [self._reply_to(Request((), prompt, Sampling(1))) for prompt in prompts]
         return [np.asarray(self._start([reply])[0].logits)[0] for reply in replies]
 
@@ -159,15 +151,15 @@ class Sampler:
         if so_far:
             reply.resume(so_far)
         if not self.busy:  # So that rounding does not depend on what an earlier batch left.
-            self._last = None
+            self._prefixes.last = None
         # Its cache would otherwise be pushed out by those of episodes that have yet to begin.
-        skips = request.id[:-1] in self._kept
+        skips = request.id[:-1] in self._prefixes.kept
         (self._waiting.appendleft if skips else self._waiting.append)(reply)
 
     @hosts.mirrored
     def forget(self, episode: RequestId) -> None:
         """Frees what was kept for the next turn of the ids that begin so."""
-        self._kept.pop(episode, None)
+        self._prefixes.kept.pop(episode, None)
         self._end({})
 
     def so_far(self, request_id: RequestId) -> Completion | None:
@@ -222,7 +214,7 @@ class Sampler:
         """Draws all of `requests` on an idle sampler, and returns them in the same order."""
         replies = [self._reply_to(request) for request in requests]
         require(not self.busy, "the sampler has unfinished requests; step or abort them first.")
-        self._last = None
+        self._prefixes.last = None
         self._waiting += replies
         while self.busy:
             self.step()
@@ -245,27 +237,13 @@ class Sampler:
                 self._state = self.engine.release(self._state, slot)
         ended = {slot: end for slot, reply in self._running.items() if (end := reply.finish())}
         for slot in ended:
-            self._keep(slot)
+            self._prefixes.keep(self._running[slot], self._state, slot)
         self._done |= {completion.request.id: completion for completion in self._end(ended)}
-
-    def _keep(self, slot: int) -> None:
-        reply, most = self._running[slot], self.engine.sizes.kept_caches
-        if not (most and reply.request.goes_on):
-            return
-        assert isinstance(self.engine, Engine)
-        self._kept.pop(episode := reply.request.id[:-1], None)
-        if len(self._kept) == most:
-            del self._kept[next(iter(self._kept))]
-        # The last token was drawn, but has not been through the model.
-        tokens = (*reply.request.prompt, *reply.tokens[:-1])
-        self._kept[episode] = _Kept(tokens, self.engine.set_aside(self._state, slot), reply.since)
 
     def _end(self, ends: dict[int, Finish]) -> list[Completion]:
         completions = [self._running.pop(slot).completion(end) for slot, end in ends.items()]
-        if not (
-            self._waiting or self._running or self._kept
-        ):  # The learner gets the cache's memory.
-            self._state = self._last = None
+        if not (self._waiting or self._running or self._prefixes.kept):
+            self._state = self._prefixes.last = None  # The learner gets the cache's memory.
         return completions
 
     def _reply_to(self, request: Request) -> Draft:
@@ -304,60 +282,22 @@ class Sampler:
     def _next_siblings(self, most: int) -> list[Draft]:
         siblings = [self._waiting.popleft()]
         first = siblings[0].asked
-        while len(siblings) < most and self._waiting and _same(self._waiting[0].asked, first):
+        while len(siblings) < most and self._waiting and is_same(self._waiting[0].asked, first):
             siblings.append(self._waiting.popleft())
         return siblings
 
     def _start(self, replies: list[Draft]) -> tuple[Prefix, ResultTokens]:
-        requests, request = [reply.request for reply in replies], replies[0].asked
-        prompt, sizes = request.prompt, self.engine.sizes
+        requests, sizes = [reply.request for reply in replies], self.engine.sizes
         require(
-            len(prompt) <= sizes.prompt_length or sizes.resumes,
-            f"request {request.id} is too long to go on; build the sampler with resumes=True.",
+            len(replies[0].asked.prompt) <= sizes.prompt_length or sizes.resumes,
+            f"request {requests[0].id} is too long to go on; build the sampler with resumes=True.",
         )
         settings = settings_for(requests, self._stop_ids, sizes.fanout)
         settings.start[: len(replies)] = [len(reply.tokens) for reply in replies]
-        kept = self._kept.get(request.id[:-1])
-        for reply in replies:
-            self._kept.pop(reply.request.id[:-1], None)
-            reply.since = kept.since if kept else self._version
-        if self._last and _same(self._last[0], request):
-            return self.engine.branch(self._last[1], settings)
-        existing = self._longest_known(prompt, kept)
-        rest = prompt[len(existing.common_prefix_tokens) :] if existing else prompt
-        self.work["prefilled"] += len(rest)
-        self._last = None
-        prefix, first = self.engine.prefill(
-            params=self._params,
-            existing_prefix=existing,
-            padded_tokens=rest,
-            true_length=len(rest),
-            sampler=settings,
-            embeddings=request.embeddings,
-        )
-        # Otherwise old keys and values would pass from episode to episode, without any bound.
-        self._last = (request, prefix) if replies[0].since == self._version else None
+        prefix, first, count = self._prefixes.start(replies, settings, self._params, self._version)
+        self.work["prefilled"] += count
         return prefix, first
-
-    def _longest_known(self, prompt: tuple[int, ...], kept: _Kept | None) -> ExistingPrefix | None:
-        # The last token is always computed, since it gives the logits.
-        shared = _common_length(self._last[0].prompt, prompt[:-1]) if self._last else 0
-        if kept and (own := _common_length(kept.tokens, prompt[:-1])) > shared:
-            assert isinstance(self.engine, Engine)
-            return ExistingPrefix(self.engine.take_up(kept.cache), prompt[:own])
-        if self._last and shared:
-            return ExistingPrefix(self._last[1].cache, prompt[:shared])
-        return None
 
 
 def _order(reply: Draft) -> RequestId:
     return reply.request.id
-
-
-def _common_length(one: tuple[int, ...], other: tuple[int, ...]) -> int:
-    pairs = zip(one, other, strict=False)
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1] != EMBEDDED, pairs))
-
-
-def _same(one: Request, other: Request) -> bool:
-    return one.prompt == other.prompt and np.array_equal(one.embeddings, other.embeddings)

@@ -26,7 +26,8 @@ def test_recipes_lists_names_first(cli):
     assert status == 0
     names = """quickstart grpo dr_grpo dapo rloo reinforce_pp lite_ppo gspo cispo tis topr raft ppo
         decoupled_ppo asyppo attention_local attention_global attention_coupled palette sft dpo ipo
-        simpo gsm8k"""
+        simpo gsm8k quickstart_agent rebn starpo gigpo ipa flash areal april rollpacker
+        disaggregated"""
     assert {line.split()[0] for line in out.splitlines()} == set(names.split())
 
 
@@ -168,7 +169,8 @@ def test_serve_names_a_mistake_before_it_loads_a_model(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "jetstream.core.orchestrator", None)
     with socket.create_server(("127.0.0.1", 0)) as other:
         mistakes = {
-            "required: --jetstream": [],
+            "leave out --host": ["--jetstream", "--host", "::1"],
+            "Address already in use": ["--port", other.getsockname()[1]],
             "already in use": ["--jetstream", "--port", other.getsockname()[1]],
             "from 1 to 65535": ["--jetstream", "--port", 70000],
             "--slots is 0": ["--jetstream", "--port", 0, "--slots", 0],
