@@ -104,9 +104,7 @@ class Runner:
                 poll(1 - len(left) / len(keys))
                 self.pump(POLL_SECONDS, drawing.lockstep)
                 left -= set(self.ended(left))
-            while not all(map(self.is_scored, keys)):
-                poll(1.0)
-                self.await_scores(keys, POLL_SECONDS)
+            self.finish_scoring(keys, lambda: poll(1.0))
             return [group for key in keys for group in self.take(key)]
         except BaseException:
             self.abort(*(key for key in keys if key in self._jobs))
@@ -145,6 +143,11 @@ class Runner:
         coming = [race.scores for key in keys for race in self._jobs[key].races if race.scores]
         with self.timeline.during("rollout", "rewards"):
             self._scorer.wait([future for future in coming if not future.done()], seconds)
+
+    def finish_scoring(self, keys: Collection[int], poll: Callable[[], None]) -> None:
+        while not all(map(self.is_scored, keys)):
+            poll()
+            self.await_scores(keys, POLL_SECONDS)
 
     def groups(self, key: int) -> list[Group]:
         """Of a task that has ended and is scored. There are several only if it was guided."""

@@ -70,12 +70,10 @@ class ScheduledSource(OnPolicySource):
         while (batch := self.ledger.batch()) is None:
             poll(min(self.ledger.ready / self.prompts, 1))
             if early:
-                self._stream(early, streamed)
+                self._stream(early, streamed, poll)
             self._pump(POLL_SECONDS)
         self._was_long = bool(self.ledger.is_long_round)
-        while not all(map(self.runner.is_scored, batch)):
-            poll(1.0)
-            self.runner.await_scores(batch, POLL_SECONDS)
+        self.runner.finish_scoring(batch, lambda: poll(1.0))
         expired = self.ledger.commit(batch)
         self.runner.abort(*expired)
         self._scoring = [draw for draw in self._scoring if draw in self.ledger.flights]
@@ -117,7 +115,7 @@ class ScheduledSource(OnPolicySource):
         scored = list(filter(self.runner.is_scored, self._scoring))
         return [] if self._schedule.lockstep and scored != self._scoring else scored
 
-    def _stream(self, early: Early, streamed: set[int]) -> None:
+    def _stream(self, early: Early, streamed: set[int], poll: Poll) -> None:
         """Only on devices that decoding has left. With no age, whatever has finished is trained."""
         if self.ledger.ready - len(streamed) < self.prompts / _PARTS:
             return
@@ -126,7 +124,6 @@ class ScheduledSource(OnPolicySource):
         if not (is_idle or self.sampler.devices.isdisjoint(early.devices)):
             return
         new = sorted({flight.job.draw for flight in self.ledger.front()} - streamed)
-        while not all(map(self.runner.is_scored, new)):
-            self.runner.await_scores(new, POLL_SECONDS)
+        self.runner.finish_scoring(new, lambda: poll(self.ledger.ready / self.prompts))
         streamed.update(new)
         early.learn([group for draw in new for group in self.runner.groups(draw)])

@@ -58,7 +58,6 @@ def make_plan(
     Closing `cleanup` ends the workers that the plan holds. `devices` stands in for JAX's own.
     """
     require(run.model, "no model is set; pass --model with a Hugging Face id or a folder.")
-    assert run.model is not None
     placement = place(run.mesh, devices, pool_meshes(run.rollout))
     folder = RunFolder(run.out or _unused_folder(recorded.name))
     folder.check_usable()
@@ -74,7 +73,7 @@ def make_plan(
     if start:
         origin = run_origin(folder, None, placement, run.dtype)
     else:
-        origin = find_origin(run.model, placement, run.dtype)
+        origin = find_origin(run.model or "", placement, run.dtype)
     origin = replace(origin, model=origin.model.with_chat(run.chat))
     manifest = new_manifest(run, recorded, origin, domains)
     if earlier:
