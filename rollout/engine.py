@@ -19,6 +19,7 @@ from jaxrl4llm.rollout.sizing import EngineSizes
 from jaxrl4llm.rollout.weights import copy_for_sampling, sampler_weights
 from jaxrl4llm.sharding.room import bytes_per_device, program_bytes
 from jaxrl4llm.sharding.rules import SLOTS, fitted, replicated, with_shardings
+from jaxrl4llm.sharding.waiting import paced
 
 
 class Heads(NamedTuple):
@@ -148,6 +149,7 @@ class Engine:
             cache, logits = self._extend(
                 params, cache, inputs, np.int32(len(common) + start), length
             )
+            paced(self.mesh, logits)
         heads, first = self._start(logits, length, sampler)
         return Prefix(cache, logits, length, heads), first
 
@@ -165,15 +167,16 @@ class Engine:
         """Puts the prefix's reply `i` into `slots[i]`."""
         padded = np.full(self.sizes.fanout, self.sizes.slots, np.int32)
         padded[: len(slots)] = slots
-        return DecodeState(*self._insert(decode_state, prefix.cache, prefix.heads, padded))
+        filled = self._insert(decode_state, prefix.cache, prefix.heads, padded)
+        return DecodeState(*paced(self.mesh, filled))
 
     def release(self, decode_state: DecodeState, slot: int) -> DecodeState:
         """Stops a slot early. One whose reply ends stops by itself."""
-        return DecodeState(*self._release(decode_state, np.int32(slot)))
+        return DecodeState(*paced(self.mesh, self._release(decode_state, np.int32(slot))))
 
     def set_aside(self, decode_state: DecodeState, slot: int) -> list[KV]:
         """A copy of a slot's cache, so that the slot is free while its episode waits."""
-        return list(self._set_aside(decode_state, np.int32(slot)))
+        return list(paced(self.mesh, self._set_aside(decode_state, np.int32(slot))))
 
     def take_up(self, kept: list[KV]) -> list[KV]:
         """What was set aside, as the cache of an `ExistingPrefix`."""

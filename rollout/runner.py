@@ -30,7 +30,7 @@ class Launcher(Protocol):
         """Decodes a little, or waits that long. In lockstep, timing changes nothing it returns."""
 
     def settle(self) -> None:
-        """Waits until all that were cancelled have been cleaned up."""
+        """Waits until all that were cancelled or have ended are cleaned up."""
 
 
 @dataclass(frozen=True)
@@ -108,8 +108,9 @@ class Runner:
             return [group for key in keys for group in self.take(key)]
         except BaseException:
             self.abort(*(key for key in keys if key in self._jobs))
-            self.launcher.settle()
             raise
+        finally:
+            self.launcher.settle()
 
     def start(self, key: int, task: Task, drawing: Drawing) -> None:
         self._jobs[key] = job = _Job(task, drawing, self.timeline.clock())

@@ -16,6 +16,7 @@ from jaxrl4llm.sharding.mesh import device_memory
 from jaxrl4llm.sharding.room import bytes_per_device, program_bytes
 from jaxrl4llm.sharding.rules import param_shardings, placed_shapes
 from jaxrl4llm.sharding.transfer import in_step, mesh_of, move
+from jaxrl4llm.sharding.waiting import paced
 
 # Gathering weights for every token is slow, so they are split only beyond this share of a device.
 _WEIGHT_SHARE = 0.35
@@ -37,7 +38,10 @@ def copy_for_sampling(decoder: Decoder, params: Params) -> Params:
     """
     converter = _converter(decoder, mesh_of(params) or decoder.mesh)
     stacked, rest = _apart(params)
-    layers = [converter.layer(stacked, np.int32(index)) for index in range(decoder.config.layers)]
+    layers = [
+        paced(decoder.mesh, converter.layer(stacked, np.int32(index)))
+        for index in range(decoder.config.layers)
+    ]
     return {**converter.rest(rest), "layers": layers}
 
 

@@ -1,14 +1,17 @@
-"""Lets the main thread do other work while it waits for a device."""
+"""When the main thread waits for a device, and what it does meanwhile."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+from jax.sharding import Mesh
 
 from jaxrl4llm.sharding.hosts import led
+from jaxrl4llm.sharding.mesh import on_cpu
 
+T = TypeVar("T")
 _work: ContextVar[Callable[[], bool] | None] = ContextVar("work", default=None)
 
 
@@ -20,6 +23,17 @@ def meanwhile(work: Callable[[], bool] | None) -> Iterator[None]:
         yield
     finally:
         _work.reset(token)
+
+
+def paced(mesh: Mesh, results: T) -> T:
+    """For a loop that launches many programs. Only on several CPU devices does it wait for them.
+
+    There, a launch that finds the queue full holds a thread that a queued collective needs, and
+    neither ever ends.
+    """
+    if mesh.size > 1 and on_cpu(mesh):
+        jax.block_until_ready(results)
+    return results
 
 
 def is_ready(tree: Any) -> bool:

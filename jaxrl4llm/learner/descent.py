@@ -19,7 +19,7 @@ from jaxrl4llm.learner.steps import Join, Objective, Weights
 from jaxrl4llm.learner.tally import Tally
 from jaxrl4llm.sharding.room import Room, program_bytes
 from jaxrl4llm.sharding.rules import param_shardings, placed_shapes, replicated
-from jaxrl4llm.sharding.waiting import fetch
+from jaxrl4llm.sharding.waiting import fetch, paced
 
 
 @dataclass
@@ -121,6 +121,7 @@ class Descent:
                 # One stays queued, so that the device never waits for the host.
                 fetch(gradient.results[-2:-1])
                 poll(done / len(micros))
+            paced(self._mesh, gradient.results[-2:-1])
             gradient.grads, results = run(micro, weights.params, gradient.grads, frozen)
             gradient.results.append(results)
             gradient.tokens += int(micro.batch.mask.sum())
