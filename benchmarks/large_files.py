@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
 
-from benchmarks import workload
+from benchmarks.speed import workloads
 
 # Everything that `train` does before it reads the weights, imports included.
 _PLAN = """
@@ -51,7 +51,7 @@ def write(path: Path, made: Iterator[dict[str, str]]) -> None:
 
 def measure(path: Path) -> tuple[float, float]:
     began = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-c", _PLAN, workload.MODEL, path])
+    process = subprocess.Popen([sys.executable, "-c", _PLAN, workloads.MODEL, path])
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"planning a run on {path} failed")

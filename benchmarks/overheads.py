@@ -12,10 +12,11 @@ import numpy as np
 import optax
 
 import jaxrl4llm as rl
-from benchmarks import workload
+from benchmarks.speed import workloads
 from jaxrl4llm import algorithms
 from jaxrl4llm.models.model import Model
 
+_WORK = workloads.WORKLOADS["reference"]
 _IMPORT = """
 import time, chex, jax
 began = time.perf_counter()
@@ -31,9 +32,12 @@ def import_seconds() -> float:
 
 def step_seconds(data: str, steps: int) -> dict[str, float]:
     """On the reference workload. Each batch is sampled once, and both learners update on it."""
-    policy, sampling = rl.load(workload.MODEL), rl.Sampling(workload.MAX_NEW_TOKENS)
-    model, rows = policy.model, workload.PROMPTS * workload.SAMPLES
-    prompts = [model.tokenizer.encode_prompt(row["prompt"]) for row in workload.rows(data, steps)]
+    policy, sampling = rl.load(workloads.MODEL), rl.Sampling(_WORK.max_new_tokens)
+    model, rows = policy.model, _WORK.prompts * _WORK.samples
+    prompts = [
+        model.tokenizer.encode_prompt(row["prompt"])
+        for row in workloads.rows("reference", data, steps)
+    ]
     longest = max(map(len, prompts))
     sampler = rl.Sampler(
         model, replies=rows, prompt_length=longest, max_new_tokens=sampling.max_new_tokens
@@ -47,7 +51,7 @@ def step_seconds(data: str, steps: int) -> dict[str, float]:
     credited = replace(
         grpo, credit=[*grpo.credit, algorithms.attention_scores, algorithms.attention_credit]
     )
-    updates = rl.Updates(optax.adamw(workload.LEARNING_RATE))
+    updates = rl.Updates(optax.adamw(_WORK.learning_rate))
     learners = {
         "grpo": rl.Learner(model, grpo, updates),
         "attention": rl.Learner(model, credited, updates),
@@ -56,7 +60,7 @@ def step_seconds(data: str, steps: int) -> dict[str, float]:
     seconds = dict.fromkeys(["sampling", *learners], 0.0)
     for step in range(steps):
         began = time.perf_counter()
-        own = prompts[step * workload.PROMPTS : (step + 1) * workload.PROMPTS]
+        own = prompts[step * _WORK.prompts : (step + 1) * _WORK.prompts]
         batch = rl.collate(
             _groups(sampler, model, own, sampling), rl.BatchShape(prompt_length=longest)
         )
@@ -74,13 +78,13 @@ def step_seconds(data: str, steps: int) -> dict[str, float]:
 def _groups(
     sampler: rl.Sampler, model: Model, prompts: list[tuple[int, ...]], sampling: rl.Sampling
 ) -> list[rl.Group]:
-    size = workload.SAMPLES
+    size = _WORK.samples
     replies = sampler.complete(
         rl.Request((g, n), prompt, sampling)
         for g, prompt in enumerate(prompts)
         for n in range(size)
     )
-    rewards = [workload.digit_share(model.tokenizer.decode_reply(r.tokens)) for r in replies]
+    rewards = [workloads.digit_share(model.tokenizer.decode_reply(r.tokens)) for r in replies]
     return [
         rl.Group.of(replies[n : n + size], rewards[n : n + size])
         for n in range(0, len(replies), size)

@@ -88,6 +88,6 @@ def _trial_row(block: int) -> tuple[np.ndarray, ...]:
     lengths = [prompt, 3 * block, block + 5, block, 1]
     lengths[3] += 6 * block - sum(lengths)
     starts = np.cumsum([0, *lengths[:-1]])
-    segments, parents = np.repeat([starts, [-1, 0, 0, -1, -1]], lengths, axis=1)
-    positions = np.arange(6 * block) - segments + prompt * (parents == 0)
-    return segments[None], parents[None], positions[None]
+    ends = np.repeat([starts[3], *(starts + lengths)[1:]], lengths)
+    positions = np.arange(6 * block) - np.repeat(starts - [0, prompt, prompt, 0, 0], lengths)
+    return ends[None], positions[None]

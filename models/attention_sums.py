@@ -33,8 +33,7 @@ class Sums(NamedTuple):
 
 
 def summing(
-    segments: jax.Array,
-    parents: jax.Array,
+    ends: jax.Array,
     positions: jax.Array,
     block: int,
     window: int,
@@ -42,7 +41,7 @@ def summing(
     mesh: Mesh,
 ) -> Attend:
     """Like `packed`. A layer's cache goes in as whether `Sums` are wanted, and out as those."""
-    tokens = Tokens.of(segments, parents, positions)
+    tokens = Tokens.of(ends, positions)
 
     def local(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight, wanted: Any) -> Any:
         plan = make_plan(sight, block)

@@ -54,13 +54,7 @@ def visit_keys(
     A key block is judged by its extremes, which costs little and never leaves out too much.
     """
     own, keys = _block(plan.queries, i), plan.keys
-    lowest, highest = keys.segments.min(-1, keepdims=True), keys.segments.max(-1, keepdims=True)
-
-    def among_keys(ids: jax.Array) -> jax.Array:
-        return (lowest <= ids) & (ids <= highest)
-
-    seen = among_keys(own.segments) | among_keys(own.parents)
-    seen &= own.columns >= keys.columns[..., :1]
+    seen = (keys.columns[..., :1] <= own.columns) & (own.columns < keys.ends.max(-1, keepdims=True))
     if plan.window is not None:
         seen &= own.positions - keys.positions.max(-1, keepdims=True) < plan.window
     live, blocks = seen.any(axis=(1, 2)), jnp.arange(len(seen))

@@ -1,6 +1,6 @@
 """What `config.json` alone says of a model, and where each role runs it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -10,6 +10,7 @@ from jaxrl4llm.base.errors import unknown
 from jaxrl4llm.base.files import read_json
 from jaxrl4llm.models.config import parse_config
 from jaxrl4llm.models.decoder import Decoder, parameter_count
+from jaxrl4llm.models.quantization import Quantization
 from jaxrl4llm.sharding.mesh import Dimensions, make_mesh, on_cpu
 from jaxrl4llm.sharding.placement import Placement
 
@@ -22,10 +23,17 @@ class Body:
 
     decoder: Decoder
     placement: Placement
+    quantization: Quantization | None = field(default=None, kw_only=True)
 
     def decoder_for(self, role: str) -> Decoder:
         mesh = self.placement.mesh(_dimensions(self.decoder), role, beside=self.decoder.mesh)
-        return replace(self.decoder, mesh=mesh)
+        rounding = self.quantization if role == "rollout" else self.decoder.quantization
+        return replace(self.decoder, mesh=mesh, quantization=rounding)
+
+    def quantized(self, quantization: Quantization | None) -> Self:
+        learned = quantization if quantization and quantization.in_learner else None
+        decoder = replace(self.decoder, quantization=learned)
+        return replace(self, decoder=decoder, quantization=quantization)
 
     def for_episodes(self, tokens: int) -> Self:
         """Laid out for training on episodes of this length. Weights must be read afterwards."""

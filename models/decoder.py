@@ -16,10 +16,12 @@ from jaxrl4llm.models.attention import Attend
 from jaxrl4llm.models.config import DecoderConfig
 from jaxrl4llm.models.experts import mixture
 from jaxrl4llm.models.products import COSTLY, project
+from jaxrl4llm.models.quantization import FP8, Quantization, with_rounded_cache
 from jaxrl4llm.models.rope import Rotation, rotate, rotation
 from jaxrl4llm.sharding.rules import constrain, token_axes
 
 _initial = nn.initializers.normal(0.02)
+_TINY = 10**6
 
 
 class Linear(nn.Module):
@@ -32,11 +34,17 @@ class Linear(nn.Module):
     features: int
     use_bias: bool
     split: str | None
+    quantization: Quantization | None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", _initial, (self.features, x.shape[-1]))
-        y = project(self.mesh, x, kernel)
+        if self.quantization:
+            y = self.quantization.project(
+                self.mesh, x, kernel, self.get_variable("params", "scales")
+            )
+        else:
+            y = project(self.mesh, x, kernel)
         if self.has_variable("params", "a"):  # An attached adapter.
             low = checkpoint_name(project(self.mesh, x, self.get_variable("params", "a")), COSTLY)
             y += project(self.mesh, low, self.get_variable("params", "b"))
@@ -84,6 +92,7 @@ class Block(nn.Module):
     config: DecoderConfig
     mesh: Mesh
     dtype: Any
+    quantization: Quantization | None = None
 
     @nn.compact
     def __call__(
@@ -93,7 +102,7 @@ class Block(nn.Module):
         # One matmul, ordered by key-value head so that a tensor shard holds whole heads.
         per_kv_head = c.heads // c.kv_heads + 2
         size = c.kv_heads * per_kv_head * c.head_dim
-        fused = Linear(self.mesh, size, c.qkv_bias, "tensor", name="qkv")
+        fused = self._linear("qkv", size, c.qkv_bias, "tensor")
         qkv = fused(self._norm("attention_norm", x)).reshape(
             *x.shape[:2], c.kv_heads, -1, c.head_dim
         )
@@ -104,7 +113,7 @@ class Block(nn.Module):
             q *= (c.head_dim / c.score_width) ** 0.5
         mixed, cache = attend(rotate(q, rope), rotate(k, rope), v, cache, window)
         mixed = mixed.reshape(*x.shape[:2], -1)
-        out = Linear(self.mesh, c.width, c.out_bias, None, name="out")(mixed)
+        out = self._linear("out", c.width, c.out_bias, None)(mixed)
         x += self._norm("attention_output_norm", out) if c.style.output_norms else out
 
         mlp = Mixture(c, self.mesh, name="experts") if c.experts else self._mlp
@@ -113,10 +122,13 @@ class Block(nn.Module):
 
     def _mlp(self, x: jax.Array) -> jax.Array:
         c = self.config
-        gate = Linear(self.mesh, c.mlp_width, c.mlp_bias, "tensor", name="gate")(x)
-        up = Linear(self.mesh, c.mlp_width, c.mlp_bias, "tensor", name="up")(x)
+        gate = self._linear("gate", c.mlp_width, c.mlp_bias, "tensor")(x)
+        up = self._linear("up", c.mlp_width, c.mlp_bias, "tensor")(x)
         activated = nn.gelu(gate, approximate=True) if c.style.gelu else nn.silu(gate)
-        return Linear(self.mesh, c.width, c.mlp_bias, None, name="down")(activated * up)
+        return self._linear("down", c.width, c.mlp_bias, None)(activated * up)
+
+    def _linear(self, name: str, features: int, use_bias: bool, split: str | None) -> Linear:
+        return Linear(self.mesh, features, use_bias, split, self.quantization, name=name)
 
     def _norm(self, name: str, x: jax.Array) -> jax.Array:
         return Norm(self.config, self.dtype, name=name)(x)
@@ -134,12 +146,23 @@ class Decoder:
         mesh: Where activations live.
         dtype: What matrix products are computed in.
         token_count: The ids that the tokenizer has. Spare vocabulary rows get no probability.
+        quantization: What it rounds. Unrolled layers are stored so, and stacked ones simulate it.
     """
 
     config: DecoderConfig
     mesh: Mesh
     dtype: Any
     token_count: int
+    quantization: Quantization | None = None
+
+    @property
+    def is_tiny(self) -> bool:
+        """Whether compiling programs for more shapes would cost more than padding does."""
+        return parameter_count(self.shapes()) < _TINY
+
+    @property
+    def cache_dtype(self) -> Any:
+        return jnp.dtype(FP8 if self.quantization and self.quantization.cache else self.dtype)
 
     def embed(self, params: Params, tokens: jax.Array, given: jax.Array | None = None) -> jax.Array:
         """`[B, T, D]`. The token `-1 - i` stands for `given[:, i]`."""
@@ -167,6 +190,10 @@ class Decoder:
         c, layers = self.config, params["layers"]
         ropes = [rotation(positions, rope, c.head_dim) for rope in (c.sliding_rope, c.rope)]
 
+        simulated = None if isinstance(layers, list) else self.quantization
+        if simulated and simulated.cache:
+            attend = with_rounded_cache(attend)
+
         def layer(x: jax.Array, own: tuple[Params, Any, Any]) -> Any:
             weights, cache, sliding = own
             rope, window = ropes[1], None
@@ -174,14 +201,16 @@ class Decoder:
                 rope = jax.tree.map(functools.partial(jnp.where, sliding), *ropes)
                 window = jnp.where(sliding, c.window, np.iinfo(np.int32).max)
             x = constrain(x, self.mesh, *token_axes(x.shape))
-            block = Block(c, self.mesh, self.dtype)
+            weights = simulated.simulated(weights) if simulated else weights
+            block = Block(c, self.mesh, self.dtype, self.quantization)
             return block.apply({"params": weights}, x, rope, attend, cache, window)
 
         x = embeddings * c.width**0.5 if c.style.scaled_embeddings else embeddings
         if isinstance(layers, list):
             cache = list(cache or [None] * len(layers))
+            traced_once = jax.jit(layer)
             for index, weights in enumerate(layers):
-                x, cache[index] = layer(x, (weights, cache[index], c.sliding[index]))
+                x, cache[index] = traced_once(x, (weights, cache[index], c.sliding[index]))
         else:
             policy = None if remat else jax.checkpoint_policies.save_only_these_names(COSTLY)
             body = jax.checkpoint(layer, prevent_cse=False, policy=policy)
@@ -215,15 +244,19 @@ def _depth(stacked: Params) -> int:
     return len(jax.tree.leaves(stacked)[0])
 
 
-def unstack(params: Params, dtype: Any) -> Params:
+def unstack(params: Params, dtype: Any, quantization: Quantization | None = None) -> Params:
     """The form for decoding: a list of layers, with matrices in `dtype`."""
     depth = _depth(params["layers"])
     layers = [jax.tree.map(lambda leaf, i=i: leaf[i], params["layers"]) for i in range(depth)]
+    layers = [quantization.stored(layer) for layer in layers] if quantization else layers
     return with_matrices_in({**params, "layers": layers}, dtype)
 
 
 def with_matrices_in(params: Params, dtype: Any) -> Params:
-    return dict(jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.ndim > 1 else leaf, params))
+    def cast(leaf: jax.Array) -> jax.Array:
+        return leaf.astype(dtype) if leaf.ndim > 1 and leaf.dtype.itemsize > 1 else leaf
+
+    return dict(jax.tree.map(cast, params))
 
 
 def first_layers(params: Params, count: int) -> Params:

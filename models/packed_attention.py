@@ -11,14 +11,9 @@ from jaxrl4llm.models.attention_choice import choose_attention
 from jaxrl4llm.models.sight import Sight, Tokens, on_each_device
 
 
-def packed(
-    segments: jax.Array, parents: jax.Array, positions: jax.Array, block: int, mesh: Mesh
-) -> Attend:
-    """Each token sees its own segment up to itself, and all of its parent segment, within a window.
-
-    The arrays are those of `Tokens`, and their length is a multiple of `block`.
-    """
-    tokens = Tokens.of(segments, parents, positions)
+def packed(ends: jax.Array, positions: jax.Array, block: int, mesh: Mesh) -> Attend:
+    """The arrays are those of `Tokens`, and their length is a multiple of `block`."""
+    tokens = Tokens.of(ends, positions)
 
     def attend(
         q: jax.Array, k: jax.Array, v: jax.Array, cache: None, window: Any

@@ -32,7 +32,8 @@ def project(mesh: Mesh, x: jax.Array, kernel: jax.Array, result_dtype: Any = Non
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _project_on_cpu(x: jax.Array, kernel: jax.Array, result_dtype: Any) -> jax.Array:
-    if len(x) > _FEW_ROWS:
+    # XLA has no int8 kernel for a transposed operand.
+    if len(x) > _FEW_ROWS or x.dtype == jnp.int8:
         return _product("ni,oi->no", x, kernel, result_dtype)
     # With few rows it is faster to have the weights on the left.
     return _product("oi,in->on", kernel, x.T, result_dtype).T

@@ -10,17 +10,19 @@ Rotation = tuple[jax.Array, jax.Array]
 
 
 def rotation(positions: jax.Array, rope: Rope, head_dim: int) -> Rotation:
-    """Cosines and sines `[B, T, d / 2]`, which every layer shares."""
-    angles = positions[..., None].astype(jnp.float32) * _frequencies(rope, head_dim)
+    """Cosines and signed sines `[B, T, 2, d / 2]`, which every layer shares."""
+    signed = np.float32([[-1], [1]]) * _frequencies(rope, head_dim)
+    angles = positions[..., None, None].astype(jnp.float32) * signed
     return jnp.cos(angles), jnp.sin(angles)
 
 
 def rotate(heads: jax.Array, by: Rotation) -> jax.Array:
     """Rotates `[B, T, ..., d]` in float32."""
     cos, sin = (jnp.expand_dims(part, range(2, heads.ndim - 1)) for part in by)
-    first, second = jnp.split(heads.astype(jnp.float32), 2, axis=-1)
-    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-    return rotated.astype(heads.dtype)
+    # The halves as an axis, since a CPU is slow to concatenate them again.
+    halves = heads.astype(jnp.float32).reshape(*heads.shape[:-1], 2, -1)
+    rotated = halves * cos + halves[..., ::-1, :] * sin
+    return rotated.reshape(heads.shape).astype(heads.dtype)
 
 
 def _frequencies(rope: Rope, head_dim: int) -> np.ndarray:

@@ -11,27 +11,25 @@ from jaxrl4llm.sharding.rules import ROWS, fitted
 
 
 class Tokens(NamedTuple):
-    """`[B, T]` each.
+    """`[B, T]` each. A row lists trees of tokens depth first, and a sequence is a path from a root.
 
     Attributes:
-        segments: Ids. Blocks are skipped best if these rise along a row.
-        parents: The id of an earlier segment, or one that no segment has.
+        ends: The first column that no longer sees the token.
         positions: Each token's place in its own sequence.
         columns: Its place in the row.
     """
 
-    segments: jax.Array
-    parents: jax.Array
+    ends: jax.Array
     positions: jax.Array
     columns: jax.Array
 
     @classmethod
-    def of(cls, segments: Any, parents: Any, positions: Any) -> "Tokens":
-        return cls(segments, parents, positions, jnp.indices(segments.shape)[1])
+    def of(cls, ends: Any, positions: Any) -> "Tokens":
+        return cls(ends, positions, jnp.indices(ends.shape)[1])
 
 
 class Sight(NamedTuple):
-    """A query sees its own segment up to itself, and all of its parent, within the window."""
+    """A query sees itself and its ancestors, within the window."""
 
     queries: Tokens
     keys: Tokens
@@ -41,8 +39,7 @@ class Sight(NamedTuple):
         """`[..., queries, keys]`."""
         own = Tokens(*(column[..., :, None] for column in self.queries))
         other = Tokens(*(column[..., None, :] for column in self.keys))
-        related = (own.segments == other.segments) | (own.parents == other.segments)
-        visible = related & (own.columns >= other.columns)
+        visible = (other.columns <= own.columns) & (own.columns < other.ends)
         if self.window is None:
             return visible
         return visible & (own.positions - other.positions < self.window)

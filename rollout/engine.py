@@ -1,6 +1,7 @@
 """The device side of sampling, behind JetStream's Engine API. Parameters are always an argument."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,26 +11,17 @@ from jax.sharding import Mesh
 
 from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.base.sizes import round_up
-from jaxrl4llm.models import attention, head
-from jaxrl4llm.models.attention import KV
+from jaxrl4llm.models import head
+from jaxrl4llm.models.cache import KV, cached
 from jaxrl4llm.models.decoder import Decoder
+from jaxrl4llm.rollout.decoding import DecodeState, Heads, decode
 from jaxrl4llm.rollout.results import ResultTokens
 from jaxrl4llm.rollout.sampling import Settings, draw, goes_on, settings_for
 from jaxrl4llm.rollout.sizing import EngineSizes
 from jaxrl4llm.rollout.weights import copy_for_sampling, sampler_weights
-from jaxrl4llm.sharding.room import bytes_per_device, program_bytes
+from jaxrl4llm.sharding.room import bytes_per_device, compile_together, program_bytes
 from jaxrl4llm.sharding.rules import SLOTS, fitted, replicated, with_shardings
 from jaxrl4llm.sharding.waiting import paced
-
-
-class Heads(NamedTuple):
-    """Where replies stand: the last token drawn, its position, and how many there are."""
-
-    settings: Settings
-    tokens: Any
-    positions: Any
-    counts: Any
-    active: Any
 
 
 class Prefix(NamedTuple):
@@ -46,11 +38,6 @@ class ExistingPrefix(NamedTuple):
 
     cache: list[KV]
     common_prefix_tokens: Sequence[int]
-
-
-class DecodeState(NamedTuple):
-    cache: list[KV]
-    heads: Heads
 
 
 class Engine:
@@ -79,7 +66,12 @@ class Engine:
         self._release = jax.jit(self._deactivate, out_shardings=state, donate_argnums=0)
         self._set_aside = jax.jit(self._copy_slot, out_shardings=self._kept_shardings())
         self._take_up = jax.jit(self._as_prompt_cache, out_shardings=prompt_cache)
-        self._generate = jax.jit(self._decode, out_shardings=(state, whole), donate_argnums=1)
+        self._generate = jax.jit(
+            partial(decode, decoder, sizes),
+            static_argnums=0,
+            out_shardings=(state, whole),
+            donate_argnums=2,
+        )
 
     @property
     def mesh(self) -> Mesh:
@@ -106,20 +98,23 @@ class Engine:
         )
         chunk = (1, self.sizes.prefill_chunk, self.decoder.config.width)
         inputs = jax.ShapeDtypeStruct(chunk, jnp.float32, sharding=whole)
-        extend = self._extend.lower(self._weights, cache, inputs, np.int32(0), np.int32(0))
-        generate = self._generate.lower(self._weights, state, np.False_)
         heads = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(
                 (self.sizes.fanout, *x.shape[1:]), x.dtype, sharding=whole
             ),
             state.heads,
         )
-        insert = self._insert.lower(state, cache, heads, np.zeros(self.sizes.fanout, np.int32))
+        zero, slots = np.int32(0), np.zeros(self.sizes.fanout, np.int32)
+        generate, extend, insert = compile_together(
+            lambda: self._generate.lower(self.sizes.slots, self._weights, state, np.False_),
+            lambda: self._extend.lower(self._weights, cache, inputs, zero, zero),
+            lambda: self._insert.lower(state, cache, heads, slots),
+        )
         one = with_shardings(jax.eval_shape(self._copy_slot, state, 0), self._kept_shardings())
         return self.sizes.kept_caches * bytes_per_device(one) + max(
-            program_bytes(extend.compile(), self._weights) + bytes_per_device(state),
-            program_bytes(insert.compile()),
-            program_bytes(generate.compile(), self._weights) + bytes_per_device(cache),
+            program_bytes(extend, self._weights) + bytes_per_device(state),
+            program_bytes(insert),
+            program_bytes(generate, self._weights) + bytes_per_device(cache),
         )
 
     def init_decode_state(self) -> DecodeState:
@@ -183,16 +178,26 @@ class Engine:
         return list(self._take_up(kept))
 
     def generate(
-        self, params: Params, decode_state: DecodeState, *, until_free: bool = False
+        self,
+        params: Params,
+        decode_state: DecodeState,
+        *,
+        until_free: bool = False,
+        live: int | None = None,
     ) -> tuple[DecodeState, ResultTokens]:
-        """Draws up to `tokens_per_dispatch` tokens a slot; `until_free` stops when one ends."""
-        state, results = self._generate(params, decode_state, np.bool_(until_free))
+        """Draws up to `tokens_per_dispatch` tokens a slot; `until_free` stops when one ends.
+
+        `live` promises that no more slots than that are in use.
+        """
+        few = self.sizes.few_slots
+        width = few if live and live <= few else self.sizes.slots
+        state, results = self._generate(width, params, decode_state, np.bool_(until_free))
         return state, results
 
     def _empty_cache(self, rows: int, length: int) -> list[KV]:
         c = self.decoder.config
-        zeros = jnp.zeros((rows, c.kv_heads, length, c.head_dim), self.decoder.dtype)
-        return [KV(zeros.swapaxes(2, 3), zeros)] * c.layers
+        zeros = jnp.zeros((rows, c.kv_heads, length, c.head_dim), self.decoder.cache_dtype)
+        return [KV(zeros, zeros)] * c.layers
 
     def _empty_prompt_cache(self) -> list[KV]:
         # The last chunk may begin at any token.
@@ -204,7 +209,7 @@ class Engine:
         slots = self.sizes.slots
         zeros = jnp.zeros(slots, jnp.int32)
         heads = Heads(settings_for([], [], slots), zeros, zeros, zeros, zeros.astype(bool))
-        return DecodeState(self._empty_cache(slots, self.sizes.total_length), heads)
+        return DecodeState(self._empty_cache(slots, self.sizes.total_length), heads, zeros, zeros)
 
     def _shardings(self, build: Any) -> Any:
         def place(leaf: Any) -> Any:
@@ -214,29 +219,15 @@ class Engine:
 
     def _kept_shardings(self) -> list[KV]:
         """Split along the tokens, since a single row would be repeated on every device."""
-        keys, values = jax.eval_shape(lambda: self._empty_cache(1, self.sizes.total_length))[0]
-        layer: Any = (
-            fitted(self.mesh, keys.shape, None, "tensor", None, SLOTS),
-            fitted(self.mesh, values.shape, None, "tensor", SLOTS),
-        )
-        return [KV(*layer)] * self.decoder.config.layers
+        keys, _ = jax.eval_shape(lambda: self._empty_cache(1, self.sizes.total_length))[0]
+        split: Any = fitted(self.mesh, keys.shape, None, "tensor", SLOTS)
+        return [KV(split, split)] * self.decoder.config.layers
 
     def _copy_slot(self, state: DecodeState, slot: jax.Array) -> list[KV]:
         return list(jax.tree.map(lambda rows: rows[slot][None], state.cache))
 
     def _as_prompt_cache(self, kept: list[KV]) -> list[KV]:
         return list(jax.tree.map(_resized, kept, self._empty_prompt_cache()))
-
-    def _forward(
-        self,
-        params: Params,
-        cache: list[KV],
-        embeddings: jax.Array,
-        positions: jax.Array,
-        active: jax.Array | None = None,
-    ) -> tuple[jax.Array, list[KV]]:
-        attend = attention.cached(positions, self.mesh, active)
-        return self.decoder.apply(params, embeddings, positions, attend, cache)
 
     def _prefill_chunk(
         self,
@@ -246,9 +237,10 @@ class Engine:
         start: jax.Array,
         length: jax.Array,
     ) -> tuple[list[KV], jax.Array]:
-        positions = start + jnp.arange(embeddings.shape[1])
-        hidden, cache = self._forward(params, cache, embeddings, positions[None])
-        last = jnp.minimum(length - start, len(positions)) - 1
+        positions = start + jnp.arange(embeddings.shape[1])[None]
+        attend = cached(positions, self.mesh)
+        hidden, cache = self.decoder.apply(params, embeddings, positions, attend, cache)
+        last = jnp.minimum(length - start, positions.size) - 1
         return cache, head.logits(self.decoder, params, hidden[:, last])
 
     def _first_tokens(
@@ -264,60 +256,29 @@ class Engine:
     def _fill_slots(
         self, state: DecodeState, cache: list[KV], heads: Heads, slots: jax.Array
     ) -> DecodeState:
+        def put(old: jax.Array, new: jax.Array) -> jax.Array:
+            return old.at[slots].set(new, mode="drop")
+
         def copy_prompt(old: jax.Array, new: jax.Array) -> jax.Array:
             # The rest is cleared: a weight of 0 would not hide a NaN that an earlier reply left.
-            return old.at[slots].set(_resized(new, old), mode="drop")
+            return put(old, _resized(new, old))
 
+        has_siblings = (slots < self.sizes.slots).sum() > 1
         return DecodeState(
             jax.tree.map(copy_prompt, state.cache, cache),
-            jax.tree.map(lambda old, new: old.at[slots].set(new, mode="drop"), state.heads, heads),
+            jax.tree.map(put, state.heads, heads),
+            put(state.families, state.families.max() + 1),
+            put(state.shared, heads.positions * has_siblings),
         )
 
     def _deactivate(self, state: DecodeState, slot: jax.Array) -> DecodeState:
         active = state.heads.active.at[slot].set(False)
         return state._replace(heads=state.heads._replace(active=active))
 
-    def _decode_token(self, params: Params, state: DecodeState) -> tuple[DecodeState, jax.Array]:
-        was = state.heads
-        embeddings = self.decoder.embed(params, was.tokens[:, None])
-        hidden, cache = self._forward(
-            params, state.cache, embeddings, was.positions[:, None], was.active
-        )
-        tokens, logp = draw(
-            head.logits(self.decoder, params, hidden[:, 0]), was.settings, was.counts
-        )
-        counts = was.counts + was.active
-        active = was.active & goes_on(tokens, counts, was.settings)
-        heads = Heads(was.settings, tokens, was.positions + was.active, counts, active)
-        return DecodeState(cache, heads), logp
-
-    def _decode(
-        self, params: Params, state: DecodeState, until_free: jax.Array
-    ) -> tuple[DecodeState, ResultTokens]:
-        shape = (self.sizes.slots, self.sizes.tokens_per_dispatch)
-        before = state.heads
-
-        def unfinished(carry: tuple[Any, ...]) -> Any:
-            step, active = carry[0], carry[1].heads.active
-            return (
-                (step < shape[1]) & active.any() & ~(until_free & (active != before.active).any())
-            )
-
-        def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            step, state, tokens, logp = carry
-            state, drawn_logp = self._decode_token(params, state)
-            tokens = tokens.at[:, step].set(state.heads.tokens)
-            return step + 1, state, tokens, logp.at[:, step].set(drawn_logp)
-
-        start = (0, state, jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
-        _, state, tokens, logp = jax.lax.while_loop(unfinished, advance, start)
-        valid = jnp.arange(shape[1]) < (state.heads.counts - before.counts)[:, None]
-        return state, ResultTokens.of(tokens, valid, state.heads.counts, logp)
-
 
 def _resized(cache: jax.Array, like: jax.Array) -> jax.Array:
     """Cut, or padded with zeros, to hold as many tokens."""
-    padding = [(0, 0, 0)] * 2 + [(0, like.shape[i] - cache.shape[i], 0) for i in (2, 3)]
+    padding = [(0, (like.shape[2] - cache.shape[2]) * (axis == 2), 0) for axis in range(4)]
     return jax.lax.pad(cache, cache.dtype.type(0), padding)
 
 

@@ -199,7 +199,7 @@ class Sampler:
         drawn = self._admit()
         if self._running:
             self._state, results = self.engine.generate(
-                self._params, self._state, until_free=bool(self._waiting)
+                self._params, self._state, until_free=bool(self._waiting), live=len(self._running)
             )
             drawn.append(({slot: slot for slot in self._running}, results))
             self._dispatched = _Dispatch(drawn, self._version)

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from jaxrl4llm.base.errors import require_at_least, require_positive
 from jaxrl4llm.base.sizes import ceil_div, round_up
 from jaxrl4llm.models.decoder import Decoder
-from jaxrl4llm.sharding.mesh import on_cpu
+from jaxrl4llm.sharding.mesh import on_cpu, on_one_cpu
 from jaxrl4llm.sharding.rules import SLOTS, ways
+
+# A CPU multiplies 2 to 15 rows hardly faster than 16, and each width must be compiled.
+_FEW_SLOTS = 16
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Rollout:
 
 @dataclass(frozen=True)
 class EngineSizes:
+    """While at most `few_slots` are live, a second program decodes only that many."""
+
     slots: int
     prompt_length: int
     total_length: int
@@ -53,6 +58,7 @@ class EngineSizes:
     tokens_per_dispatch: int
     kept_caches: int = 0
     resumes: bool = False
+    few_slots: int = 0
 
 
 def size_options(
@@ -84,16 +90,23 @@ def size_options(
             tokens_per_dispatch=rollout.tokens_per_dispatch,
             kept_caches=min(kept, episodes),
             resumes=resumes,
+            few_slots=_few_slots(decoder, slots),
         )
         if rollout.slots or slots <= shards:
             return
         most = ceil_div(slots, shards) * 2 // 3
 
 
+def _few_slots(decoder: Decoder, slots: int) -> int:
+    """An accelerator's step is spent on reading the weights, however few slots are live."""
+    pays = on_one_cpu(decoder.mesh) and not decoder.is_tiny and slots >= 1.5 * _FEW_SLOTS
+    return _FEW_SLOTS * pays
+
+
 def _slot_bytes(decoder: Decoder, total_length: int) -> float:
     c, mesh = decoder.config, decoder.mesh
     head_shards = mesh.shape["tensor"] if c.kv_heads % mesh.shape["tensor"] == 0 else 1
-    whole = 2 * c.layers * c.kv_heads * c.head_dim * total_length * decoder.dtype.itemsize
+    whole = 2 * c.layers * c.kv_heads * c.head_dim * total_length * decoder.cache_dtype.itemsize
     return float(whole / head_shards)
 
 

@@ -39,7 +39,12 @@ class Steppable(Protocol):
     def release(self, decode_state: Any, slot: int) -> Any: ...
 
     def generate(
-        self, params: Params, decode_state: Any, *, until_free: bool = False
+        self,
+        params: Params,
+        decode_state: Any,
+        *,
+        until_free: bool = False,
+        live: int | None = None,
     ) -> tuple[Any, ResultTokens]: ...
 
 

@@ -25,7 +25,9 @@ _WEIGHT_SHARE = 0.35
 @functools.lru_cache(maxsize=16)
 def sampler_weights(decoder: Decoder) -> Params:
     """Their shapes and shardings."""
-    shapes = jax.eval_shape(lambda params: unstack(params, decoder.dtype), decoder.shapes())
+    shapes = jax.eval_shape(
+        lambda params: unstack(params, decoder.dtype, decoder.quantization), decoder.shapes()
+    )
     whole = placed_shapes(shapes, decoder.mesh, fsdp=False)
     fits = bytes_per_device(whole) <= _WEIGHT_SHARE * device_memory(decoder.mesh)
     return dict(whole if fits else placed_shapes(shapes, decoder.mesh))
@@ -84,7 +86,7 @@ class _Converter(NamedTuple):
 def _converter(decoder: Decoder, source: Mesh) -> _Converter:
     def layer(stacked: Params, index: jax.Array) -> Any:
         own = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, index, 1), stacked)
-        return unstack(merged({"layers": own}), decoder.dtype)["layers"][0]
+        return unstack(merged({"layers": own}), decoder.dtype, decoder.quantization)["layers"][0]
 
     layers, rest = _apart(sampler_weights(decoder))
     rounded = functools.partial(with_matrices_in, dtype=decoder.dtype)

@@ -102,6 +102,10 @@ def platform(mesh: Mesh) -> str:
     return str(mesh.devices.flat[0].platform)
 
 
+def on_one_cpu(mesh: Mesh) -> bool:
+    return on_cpu(mesh) and mesh.size == 1
+
+
 def on_cpu(mesh: Mesh) -> bool:
     return platform(mesh) == "cpu"
 

@@ -11,7 +11,6 @@ import pytest
 
 from jaxrl4llm.base.errors import UsageError
 from jaxrl4llm.models import attention_choice
-from jaxrl4llm.models.attention import KV, cached
 from jaxrl4llm.models.attention_kernels import cudnn, in_chunks, splash
 from jaxrl4llm.models.attention_sums import summing
 from jaxrl4llm.models.blockwise_attention import blockwise
@@ -21,27 +20,35 @@ from tests.support import ONE_DEVICE, assert_trees_close, mesh_for
 
 SPLASH = partial(splash, interpret=True)
 CUDNN = partial(cudnn, implementation="xla")
-# A row's prompts, each with its replies, as shares of its length. The rest is padding.
-ROWS = [[(0.13, [0.4, 0.07]), (0.11, [0.1, 0.15])], [(0, [0.21]), (0.3, [0.05, 0.33, 0.06])]]
+# A row's prompts, each with its branches, as shares of its length. The rest is padding.
+ROWS = [
+    [(0.13, [0.4, 0.07]), (0.11, [0.1, 0.15])],
+    [(0, [0.21]), (0.2, [(0.1, [0.05, 0.33]), 0.06])],
+]
 
 
 def packed_rows(length, count=2):
-    """Segments, parents and positions, and the distance back to each key, or -1 if it is unseen."""
-    segments, parents, positions = np.zeros((3, count, length), np.int32)
-    segments[:], parents[:] = np.arange(length), -1
+    """Ends and positions, and the distance back to each key, or -1 if it is unseen."""
+    ends, positions = np.zeros((2, count, length), np.int32)
+    ends[:] = np.arange(length) + 1
     distance = np.tile(np.eye(length, dtype=int) - 1, (count, 1, 1))
-    for row, families in enumerate(ROWS[:count]):
+    for row, trees in enumerate(ROWS[:count]):
         end = 0
-        for share, replies in families:
-            prompt = np.arange(end, end := end + int(share * length))
-            segments[row, prompt] = prompt[:1]
-            for share in replies:
-                reply = np.arange(end, end := end + int(share * length))
-                segments[row, reply], parents[row, reply] = reply[0], np.r_[prompt, -1][0]
-                whole = np.r_[prompt, reply]
-                positions[row, whole] = places = np.arange(len(whole))
-                distance[row][np.ix_(whole, whole)] = places[:, None] - places
-    return (segments, parents, positions), distance
+
+        def grow(tree, path, row=row):
+            nonlocal end
+            share, branches = tree if isinstance(tree, tuple) else (tree, [])
+            own = np.arange(end, end := end + int(share * length))
+            whole = np.r_[path, own]
+            positions[row, whole] = places = np.arange(len(whole))
+            distance[row][np.ix_(whole, whole)] = places[:, None] - places
+            for branch in branches:
+                grow(branch, whole)
+            ends[row, own] = end
+
+        for tree in trees:
+            grow(tree, np.zeros(0, int))
+    return (ends, positions), distance
 
 
 def normal(rows, length, heads=2, width=8, dtype=np.float32):
@@ -122,7 +129,7 @@ def test_blocks_that_no_query_sees_are_not_read(kernel):
 def test_the_chunks_gradients_are_summed_in_float32():
     """Each of 512 chunks adds 1 to the first value's gradient. In bfloat16 that stops at 256."""
     places = np.arange(2048)[None]
-    tokens, ones = Tokens.of(places, places, places), jnp.ones((1, 2048, 1, 1, 1), jnp.bfloat16)
+    tokens, ones = Tokens.of(places + 1, places), jnp.ones((1, 2048, 1, 1, 1), jnp.bfloat16)
     first_value = partial(in_chunks, lambda q, k, v, *_: q * v[0], block=1)
     kv, sight = ones[..., 0], Sight(tokens, tokens, None)
     assert with_gradients(first_value, ones, kv, kv, ones / 4, sight=sight)[3][0, 0] == 512
@@ -135,7 +142,7 @@ def test_no_array_grows_with_the_square_of_a_row(monkeypatch, kernel, block):
     def largest(length):
         q, ids = np.zeros((1, length, 1, 1, 1), np.float32), np.zeros((1, length), np.int32)
         run = partial(with_gradients, through_packed(ONE_DEVICE, block), window=9)
-        text = jax.jit(run).lower(q, q[..., 0], q[..., 0], q, row=(ids, ids, ids)).as_text()
+        text = jax.jit(run).lower(q, q[..., 0], q[..., 0], q, row=(ids, ids)).as_text()
         shapes = re.findall(r"tensor<([\dx]+)x", text)
         return max(math.prod(map(int, shape.split("x"))) for shape in shapes)
 
@@ -208,74 +215,6 @@ def test_float32_or_the_environment_keeps_a_kernel_from_being_tried(monkeypatch,
     monkeypatch.setenv("JAXRL4LLM_ATTENTION", "flash")
     with pytest.raises(UsageError, match="JAXRL4LLM_ATTENTION is 'flash'; set it to 'xla'"):
         choose(q)
-
-
-@pytest.fixture(params=["cpu", "tpu"])
-def reading(request, monkeypatch):
-    """A CPU reads a cache row by row, and an accelerator reads its rows together."""
-    monkeypatch.setattr("jaxrl4llm.models.attention.platform", lambda _: request.param)
-
-
-def through_cache(mesh, positions, length, window=None, active=None, dead=np.s_[:0]):
-    """What the active rows get from a cache with NaN at the dead places, and what they should."""
-    positions, (q, k, v, _) = np.array(positions), normal(len(positions), length)
-    own, kept = (np.arange(len(q))[:, None], positions), np.array([k, v])
-    kept[:, :, dead] = kept[:, *own] = np.nan
-    cache = KV(kept[0].transpose(0, 2, 3, 1), kept[1].swapaxes(1, 2))
-
-    @jax.jit
-    def run(positions, active, *arguments):
-        return cached(positions, mesh_for(mesh), active)(*arguments)
-
-    mixed, written = run(positions, active, q[own], k[own], v[own], cache, window)
-    kept[:, *own] = k[own], v[own]
-    np.testing.assert_array_equal(written.keys, kept[0].transpose(0, 2, 3, 1))
-    np.testing.assert_array_equal(written.values, kept[1].swapaxes(1, 2))
-    assert np.isfinite(mixed).all()
-    distance = positions[..., None] - np.arange(length)
-    want = jax.jit(dense, static_argnums=4)(q[own], k, v, distance, window)
-    rows = np.s_[:] if active is None else active
-    return np.asarray(mixed)[rows], np.asarray(want)[rows]
-
-
-@pytest.mark.parametrize(
-    ("mesh", "positions", "window"),
-    [
-        (ONE_DEVICE, [[0], [383], [384], [750], [1099]], None),
-        ("fsdp=2,sequence=2,tensor=2", [[0], [600], [768], [1099]], 300),
-        ("fsdp=2,sequence=2,tensor=2", [range(760, 792)], 20),
-    ],
-    ids=["decode", "split slots", "split prefill"],
-)
-def test_cached_attention_equals_dense(reading, mesh, positions, window):
-    assert_trees_close(*through_cache(mesh, positions, 1100, window))
-
-
-def test_only_the_blocks_that_active_rows_need_are_read(reading):
-    """The second device has only finished rows, and each has one with a stale position."""
-    positions, active = [[1300], [2000], [3], [1900]], np.array([True, False, False, False])
-    dead = np.r_[:1024, 1536:2048]
-    assert_trees_close(*through_cache("data=2", positions, 2048, 200, active, dead))
-
-
-def test_a_rows_result_does_not_depend_on_its_neighbours(reading):
-    got = [through_cache(ONE_DEVICE, [[700], [other]], 1100, 90)[0][0] for other in (0, 700, 1099)]
-    np.testing.assert_array_equal(got[1:], got[:-1])
-
-
-def test_decoding_copies_no_cache():
-    q, k, v, _ = normal(4, 1)
-    cache = KV(np.zeros((4, 2, 8, 8192), np.float32), np.zeros((4, 2, 8192, 8), np.float32))
-
-    def decode(cache, start):
-        def token(position, state):
-            attend = cached(jnp.full((4, 1), position), mesh_for(ONE_DEVICE))
-            return attend(state[0], k, v, state[1], None)
-
-        return jax.lax.fori_loop(start, start + 4, token, (q, cache))
-
-    memory = jax.jit(decode, donate_argnums=0).lower(cache, 0).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < cache.keys.nbytes / 2
 
 
 def test_cudnns_call_passes_jaxs_checks_and_lowers_for_cuda(monkeypatch):

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import jaxrl4llm
-from jaxrl4llm import BatchShape, Group, UsageError, collate, losses
+from jaxrl4llm import BatchShape, Completion, Group, Request, UsageError, collate, losses
 from jaxrl4llm.algorithms import (
     Algorithm,
     entropy_bonus,
@@ -58,6 +58,21 @@ def test_packed_logp_equals_unpacked(policy):
     np.testing.assert_allclose(learner(policy.model).logp(policy.params, BATCH), want, atol=2e-5)
 
 
+def with_common_beginnings(batch):
+    """Prompts of 24 tokens at most, which part after 9, or for odd groups after 15."""
+    common = np.arange(batch.prompts.shape[1]) < 9 + 6 * (batch.group_ids[:, None] % 2)
+    return replace(batch, prompts=np.where(common, 7, batch.prompts))
+
+
+def test_prompts_that_begin_alike_share_it_and_give_the_unpacked_update(policy):
+    batch = with_common_beginnings(BATCH)
+    (micro,) = pack(batch, batch.valid, learner(policy.model, row_length=512).prepare(SHAPE))
+    assert np.sum((micro.packed.positions == 5) & (micro.packed.targets < 0)) == 1
+    gradient = jax.jit(jax.grad(partial(plain_loss, policy.model.decoder, batch=batch)))
+    want = jax.tree.map(jnp.subtract, policy.params, gradient(policy.params, policy.params))
+    assert_trees_close(step(policy, batch, row_length=512)[0], want)
+
+
 def test_packed_update_equals_unpacked(policy, one_micro_batch):
     loss = jax.jit(jax.value_and_grad(partial(plain_loss, policy.model.decoder)))
     value, grads = loss(policy.params, policy.params)
@@ -77,7 +92,7 @@ def test_many_micro_batches_equal_one(policy, one_micro_batch):
 def test_rows_of_several_lengths_equal_one_and_all_compile_at_once(
     policy, one_micro_batch, monkeypatch
 ):
-    monkeypatch.setattr("jaxrl4llm.learner.settings._TINY", 0)
+    monkeypatch.setattr("jaxrl4llm.models.decoder._TINY", 0)
     trainer = learner(policy.model, row_length=192)
     assert trainer.prepare(SHAPE).lengths == (64, 128, 192)
     state, metrics = trainer.update(trainer.init(policy.params), BATCH)
@@ -226,15 +241,17 @@ def test_a_faulty_term_is_refused_at_once(policy, term, message):
 def test_packing_places_each_reply_once_after_its_own_prompt(seed):
     random = np.random.default_rng(seed)
     batch = collate(random_groups(seed, random.integers(1, 9, 5), random.integers(1, 25, 5)))
+    if seed % 2:
+        batch = with_common_beginnings(batch)
     layout = Layout(seed % 3 + 1, (64, 64 * (seed % 4 + 1)), seed % 7 + 1, 64, 64, False)
     seen = []
     for micro in pack(batch, batch.valid, layout):
         for index in np.flatnonzero(micro.sources >= 0):
             source, start = micro.sources[index], micro.starts[index]
             row = jax.tree.map(lambda column, i=index: column[i // layout.replies], micro.packed)
-            own = row.segments == row.segments[start]
-            visible = own | (row.segments == row.parents[start])
             targets = batch.tokens[source][batch.mask[source]]
+            own, columns = slice(start, start + len(targets)), np.arange(len(row.ends))
+            visible = (columns < own.stop) & (own.stop <= row.ends)
             sequence = np.r_[batch.prompts[source, : batch.prompt_lengths[source]], targets[:-1]]
             assert row.tokens[visible].tolist() == sequence.tolist()
             assert row.positions[visible].tolist() == list(range(len(sequence)))
@@ -247,3 +264,13 @@ def test_a_group_that_fits_a_row_holds_its_prompt_once():
     batch = collate(GROUPS[2:3])
     (micro,) = pack(batch, batch.valid, Layout(1, (256,), 8, 64, 64, False))
     assert np.sum(micro.packed.positions == 1) == 1
+
+
+def test_a_reply_moves_to_another_row_if_that_saves_padding():
+    """Two groups of 68 tokens would each need a row of 128."""
+    replies = [
+        Completion(Request((0,), (n,)), (1,) * 17, (0.0,) * 17, (0,) * 17, "stop") for n in (1, 2)
+    ]
+    batch = collate([Group.of([reply] * 4, [0.0] * 4) for reply in replies])
+    micros = pack(batch, batch.valid, Layout(1, (64, 128), 8, 64, 64, False))
+    assert [micro.packed.tokens.size for micro in micros] == [128, 64]

@@ -10,7 +10,7 @@ from jaxrl4llm import Group, Request, Sampler, Sampling, UsageError, collate
 from jaxrl4llm.algorithms import Algorithm
 from jaxrl4llm.models.config import parse_config
 from jaxrl4llm.models.export import export
-from jaxrl4llm.models.head import logp_and_entropy
+from jaxrl4llm.models.likelihood import Chunking, logp_and_entropy
 from tests import tiny
 from tests.support import (
     ONE_DEVICE,
@@ -152,22 +152,34 @@ def test_a_cut_off_download_is_named(tmp_path):
         jaxrl4llm.load(tmp_path, mesh=ONE_DEVICE)
 
 
-@pytest.mark.parametrize(("chunk", "shards"), [(272, 1), (50, 1), (4, 1), (100, 2)])
-def test_chunked_logits_equal_whole_ones(model_folder, chunk, shards):
+@pytest.mark.parametrize(
+    ("chunking", "shards"),
+    [
+        (Chunking(272), 1),
+        (Chunking(50, keep=True), 1),
+        (Chunking(4, blocks=4), 1),
+        (Chunking(50, blocks=4, keep=True), 1),
+        (Chunking(100), 2),
+    ],
+)
+def test_chunked_logits_equal_whole_ones(model_folder, chunking, shards):
     policy = jaxrl4llm.load(model_folder, mesh=f"tensor={shards}")
-    hidden = jax.random.normal(jax.random.key(0), (1, 5, 32))
-    targets, temperatures = np.array([[0, 49, 50, 136, 259]]), np.full((1, 5), 0.7, np.float32)
+    hidden = jax.random.normal(jax.random.key(0), (1, 8, 32))
+    targets = np.array([[-1, 0, 49, -1, 50, 136, -1, 259]])
+    temperatures, real = np.linspace(0.6, 1.3, 8, dtype=np.float32)[None], targets >= 0
 
     def chunked(params, hidden):
-        return logp_and_entropy(policy.model.decoder, params, hidden, targets, temperatures, chunk)
+        inputs = (hidden, targets, temperatures, chunking)
+        return tuple(x[real] for x in logp_and_entropy(policy.model.decoder, params, *inputs))
 
     def whole(params, hidden):
-        logp = jax.nn.log_softmax(hidden @ params["embedding"][: tiny.TOKEN_COUNT].T / 0.7)
-        return logp[:, np.arange(5), targets[0]], -(jax.numpy.exp(logp) * logp).sum(-1)
+        logits = hidden[real] @ params["embedding"][: tiny.TOKEN_COUNT].T
+        logp = jax.nn.log_softmax(logits / temperatures[real][:, None])
+        return logp[np.arange(5), targets[real]], -(jax.numpy.exp(logp) * logp).sum(-1)
 
     def with_gradients(function):
         values, pull = jax.vjp(function, policy.params, hidden)
-        return values, pull((temperatures, -temperatures))
+        return values, pull((temperatures[real], -(temperatures[real] ** 2)))
 
     got, want = (jax.jit(with_gradients, static_argnums=0)(f) for f in (chunked, whole))
     assert_trees_close(got, want, atol=1e-5)

@@ -83,6 +83,14 @@ def test_a_reply_depends_on_its_request_and_not_on_its_slot(policy, completions)
     assert other.complete([replace(REQUESTS[0], seed=1)])[0].tokens != completions[0].tokens
 
 
+def test_decoding_narrows_as_replies_end_and_draws_the_same(policy, completions, monkeypatch):
+    monkeypatch.setattr("jaxrl4llm.models.decoder._TINY", 0)
+    narrowing = sampler_for(policy, slots=27)
+    assert narrowing.engine.sizes.few_slots == 16
+    assert_same_replies(narrowing.complete(REQUESTS), completions)
+    assert_same_replies(narrowing.complete(REQUESTS[6:9:2]), completions[6:9:2])
+
+
 def test_eight_devices_sample_what_one_does(model_folder, completions):
     sharded = jaxrl4llm.load(model_folder, mesh="data=2,fsdp=2,tensor=2")
     assert_same_replies(sampler_for(sharded).complete(REQUESTS), completions)

@@ -3,6 +3,7 @@ import itertools
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
@@ -41,6 +42,17 @@ def test_the_run_folder_holds_what_is_promised(finished):
     manifest = json.loads((finished.path / "run.json").read_text())
     assert (manifest["format_version"], manifest["data"]["rows"]) == (1, 10)
     assert b"train/reward" in next((finished.path / "tensorboard").iterdir()).read_bytes()
+
+
+def test_profile_traces_one_step_of_a_resumed_run(flags, copy):
+    jaxrl4llm.train("grpo", **flags | {"steps": 7}, profile=True, out=copy)
+    (trace,) = (copy / "profile").glob("plugins/profile/*/*.xplane.pb")
+    planes = jax.profiler.ProfileData.from_file(str(trace)).planes
+    events = [event for plane in planes for line in plane.lines for event in line.events]
+    assert [dict(event.stats)["step_num"] for event in events if event.name == "step"] == [6]
+    phases = {event.name: event for event in events}
+    assert phases["rollout"].end_ns <= phases["update"].start_ns < phases["publish"].start_ns
+    assert any(event.name.startswith("dot") for event in events)
 
 
 @pytest.mark.parametrize("temperature", [0.6, 1.3])

@@ -52,6 +52,7 @@ class RunFolder:
         self.warm_up = StepLog(place / "warm_up.jsonl")
         self.tensorboard = place / "tensorboard"
         self.timeline = place / "timeline.json"
+        self.profile = place / "profile"
         self._samples = place / "samples"
 
     @cached_property

@@ -24,6 +24,7 @@ from jaxrl4llm.learner.settings import Updates
 from jaxrl4llm.loop.given import Demonstrations, Preferences
 from jaxrl4llm.loop.sampled import Sampled
 from jaxrl4llm.loop.settings import Evaluation, Run
+from jaxrl4llm.models.quantization import Quantization
 from jaxrl4llm.plugins.palette import Palette
 from jaxrl4llm.rewards.workers import Workers
 from jaxrl4llm.rollout.schedule import Schedule
@@ -135,6 +136,7 @@ def _add_built_ins() -> None:
         Interaction,
         Resampling,
         Schedule,
+        Quantization,
     )
     targets: dict[str, Any] = {"chain": _chain} | {r.__name__: r for r in (*records, *parts)}
     for name, target in targets.items():

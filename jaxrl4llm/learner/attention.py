@@ -47,8 +47,7 @@ def waad_and_fai(
         embed(decoder, params, micro),
         rows.positions,
         summing(
-            rows.segments,
-            rows.parents,
+            rows.ends,
             rows.positions,
             layout.block,
             reading.window,

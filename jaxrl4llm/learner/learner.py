@@ -74,7 +74,8 @@ class Learner:
             critic or not (critics and critics.model),
             "Critics.model is for `train`; give a Learner that model as critic=load(...).model.",
         )
-        self._team = CriticTeam(critics, model, critic or model, updates) if critics else None
+        critic = critic or model.quantized(None)
+        self._team = CriticTeam(critics, model, critic, updates) if critics else None
         room, layouts = model.placement.room, partial(layout_options, decoder, updates)
         self._passes = PolicyPasses(decoder, room, layouts)
         anchor = model.decoder_for("reference")

@@ -47,7 +47,7 @@ class Pass:
     def __call__(self, params: Params, batch: Batch, poll: Poll = no_poll) -> np.ndarray:
         batch, params = _bare(jax.device_get(batch)), stored_on(self._mesh, params)
         run = self.prepare(params, batch)
-        rows = np.zeros((len(batch.mask), *run.result.shape[1:]), np.float32)
+        rows = np.zeros((len(batch.mask), *run.longest.out_info.shape[1:]), np.float32)
         for micro in pack(batch, batch.valid, run.layout):
             poll(0)
             real = micro.sources >= 0

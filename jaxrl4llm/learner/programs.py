@@ -1,8 +1,7 @@
-"""Compiles a step in the first layout that fits, and for every row length at once."""
+"""Compiles a step in the first layout that fits, for every row length."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ from jax.sharding import Mesh
 
 from jaxrl4llm.base.batch import Batch
 from jaxrl4llm.learner.packing import Layout, MicroBatch, micro_shapes
-from jaxrl4llm.sharding.room import Room, bytes_per_device, program_bytes
+from jaxrl4llm.sharding.room import Room, bytes_per_device, compile_together, program_bytes
 from jaxrl4llm.sharding.rules import ROWS, fitted
 from jaxrl4llm.sharding.transfer import from_host
 
@@ -19,22 +18,24 @@ Layouts = Callable[[Batch], Sequence[Layout]]
 _ADVICE = ", set --lora-rank, lower --max-new-tokens, or raise the mesh's sequence axis"
 
 
-@dataclass(frozen=True)
 class Ladder:
-    """One step's programs, by row length."""
+    """One step's programs, by row length. Those but the longest compile together at the first call.
 
-    mesh: Mesh
-    layout: Layout
-    programs: dict[int, Any]
+    Attributes:
+        longest: The compiled program that needs the most memory.
+    """
 
-    @property
-    def result(self) -> Any:
-        """The shapes that a call returns."""
-        return next(iter(self.programs.values())).out_info
+    def __init__(self, mesh: Mesh, layout: Layout, lower: Callable[[int], Any]) -> None:
+        self.layout, self._mesh, self._lower = layout, mesh, lower
+        self.longest = lower(layout.length).compile()
+        self._programs = {layout.length: self.longest}
 
     def __call__(self, micro: MicroBatch, *trees: Any) -> Any:
-        placed = jax.tree.map(lambda x: from_host(x, fitted(self.mesh, x.shape, ROWS)), micro)
-        return self.programs[micro.packed.tokens.shape[1]](*trees, placed)
+        if missing := sorted(set(self.layout.lengths) - self._programs.keys()):
+            compiled = compile_together(*(partial(self._lower, length) for length in missing))
+            self._programs.update(zip(missing, compiled, strict=True))
+        placed = jax.tree.map(lambda x: from_host(x, fitted(self._mesh, x.shape, ROWS)), micro)
+        return self._programs[micro.packed.tokens.shape[1]](*trees, placed)
 
 
 class Programs:
@@ -57,9 +58,13 @@ class Programs:
             *((column.shape[1:], column.dtype) for column in columns),
         )
 
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), batch)
+
         def need(layout: Layout) -> int:
-            self._ladders[key] = ladder = self._compile(layout, batch, trees)
-            return program_bytes(ladder.programs[layout.length], held)
+            self._ladders[key] = ladder = Ladder(
+                self._mesh, layout, partial(self._lower, layout, shapes, trees)
+            )
+            return program_bytes(ladder.longest, held)
 
         if key not in self._ladders:
             # A compilation takes minutes to fail, so those that cannot succeed are left out.
@@ -69,15 +74,7 @@ class Programs:
             self._room.fit(self._phase, self._mesh, hopeful or layouts[-1:], need, _ADVICE)
         return self._ladders[key]
 
-    def _compile(self, layout: Layout, batch: Batch, trees: Any) -> Ladder:
-        with ThreadPoolExecutor() as compilers:  # Compiling launches nothing on a device.
-            jobs = {
-                length: compilers.submit(self._lower(layout, batch, length, trees).compile)
-                for length in layout.lengths
-            }
-        return Ladder(self._mesh, layout, {length: job.result() for length, job in jobs.items()})
-
-    def _lower(self, layout: Layout, batch: Batch, length: int, trees: Any) -> Any:
+    def _lower(self, layout: Layout, batch: Batch, trees: Any, length: int) -> Any:
         micro = jax.tree.map(
             lambda leaf: leaf.update(sharding=fitted(self._mesh, leaf.shape, ROWS)),
             micro_shapes(batch, layout, length),

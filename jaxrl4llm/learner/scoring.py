@@ -10,7 +10,7 @@ from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.learner.packing import Layout, MicroBatch
 from jaxrl4llm.models import value_head
 from jaxrl4llm.models.decoder import Decoder
-from jaxrl4llm.models.head import logp_and_entropy
+from jaxrl4llm.models.likelihood import logp_and_entropy
 from jaxrl4llm.models.packed_attention import packed
 
 
@@ -18,7 +18,7 @@ def score(decoder: Decoder, layout: Layout, params: Params, micro: MicroBatch) -
     rows = micro.packed
     hidden = _hidden(decoder, layout, params, micro)
     columns = logp_and_entropy(
-        decoder, params, hidden, rows.targets, rows.temperatures, layout.logit_chunk
+        decoder, params, hidden, rows.targets, rows.temperatures, layout.logits
     )
     return Outputs(*(unpack(micro, column) for column in columns))
 
@@ -47,5 +47,5 @@ def unpack(micro: MicroBatch, column: jax.Array) -> jax.Array:
 
 def _hidden(decoder: Decoder, layout: Layout, params: Params, micro: MicroBatch) -> Any:
     rows, inputs = micro.packed, embed(decoder, params, micro)
-    attend = packed(rows.segments, rows.parents, rows.positions, layout.block, decoder.mesh)
+    attend = packed(rows.ends, rows.positions, layout.block, decoder.mesh)
     return decoder.apply(params, inputs, rows.positions, attend, remat=layout.remat)[0]

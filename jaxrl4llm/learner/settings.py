@@ -10,12 +10,11 @@ from jaxrl4llm.base.batch import Batch
 from jaxrl4llm.base.errors import UsageError, require, require_at_least, require_positive
 from jaxrl4llm.base.sizes import ceil_div, round_up
 from jaxrl4llm.learner.packing import Layout
-from jaxrl4llm.models.decoder import Decoder, parameter_count
-from jaxrl4llm.sharding.mesh import on_cpu, row_shards
+from jaxrl4llm.models.decoder import Decoder
+from jaxrl4llm.models.likelihood import Chunking
+from jaxrl4llm.sharding.mesh import on_cpu, on_one_cpu, row_shards
 
 _CPU_LENGTH_SHARES = (0.25, 0.5, 0.7, 0.85, 1)
-# Below this many parameters, compiling more lengths costs more than padding does.
-_TINY = 10**6
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ def layout_options(
     block = 64 if cpu else 512
     whole_blocks = block * splits
     # A CPU compiles quickly and pays dearly for padding, so rows that are not full are cut shorter.
-    shares = _CPU_LENGTH_SHARES if cpu and parameter_count(decoder.shapes()) > _TINY else (1,)
+    shares = _CPU_LENGTH_SHARES if cpu and not decoder.is_tiny else (1,)
 
     def layout(wanted: int, remat: bool) -> Layout:
         length = round_up(max(wanted, tokens(unsplit)), whole_blocks)
@@ -95,7 +94,7 @@ def layout_options(
             lengths=tuple(sorted({round_up(int(s * length), whole_blocks) for s in shares})),
             replies=min(replies, max(length // 16, unsplit)),
             block=block,
-            logit_chunk=1024 if cpu else 8192 * decoder.mesh.shape["tensor"],
+            logits=_chunking(decoder, remat),
             remat=remat,
             whole_groups=whole_groups,
             kept_bytes=_kept_bytes(decoder, remat) * length // splits,
@@ -104,6 +103,13 @@ def layout_options(
     halvings = range(1 if updates.row_length else wanted.bit_length())
     options = [layout(wanted, False), *(layout(wanted >> times, True) for times in halvings)]
     return list(dict.fromkeys(options))
+
+
+def _chunking(decoder: Decoder, remat: bool) -> Chunking:
+    """An accelerator's rows are too long to keep their logits, and may be split between devices."""
+    if not on_cpu(decoder.mesh):
+        return Chunking(8192 * decoder.mesh.shape["tensor"])
+    return Chunking(1024, blocks=4 if on_one_cpu(decoder.mesh) else 1, keep=not remat)
 
 
 def _kept_bytes(decoder: Decoder, remat: bool) -> int:

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 
 from jaxrl4llm.base.errors import Interrupted, RunFailed
@@ -11,6 +11,7 @@ from jaxrl4llm.loop.health import Health
 from jaxrl4llm.loop.journal import Journal
 from jaxrl4llm.loop.overview import describe_plan
 from jaxrl4llm.loop.plan import Plan
+from jaxrl4llm.loop.profiling import profiled
 from jaxrl4llm.loop.progress import Display
 from jaxrl4llm.loop.signals import StopRequest, exit_as_signalled
 from jaxrl4llm.loop.trainer import Outcome, Trainer
@@ -57,6 +58,7 @@ def _train(
     plan: Plan, trainer: Trainer, journal: Journal, display: Display, stop: StopRequest
 ) -> None:
     run, health = plan.run, Health(plan.run.patience, plan.run.steps)
+    traced_step = min(plan.start + 2, run.steps)  # The first one compiles.
 
     def poll(activity: str) -> Poll:
         def report(done: float) -> None:
@@ -88,7 +90,11 @@ def _train(
         if trainer.step == run.steps:
             return
         name = f"step {trainer.step + 1}/{run.steps}"
-        outcome = trainer.advance(poll(f"{name} sampling"), poll(f"{name} updating"))
+        traced = run.profile and trainer.step + 1 == traced_step and hosts.is_leader()
+        with profiled(plan.folder.profile, traced_step) if traced else nullcontext():
+            outcome = trainer.advance(poll(f"{name} sampling"), poll(f"{name} updating"))
+        if traced:
+            display.say(f"Step {traced_step} is traced in {plan.folder.path / 'profile'}")
         events = trainer.timeline.take()
         led(partial(record, partial(Journal.step, events=events), outcome))
 

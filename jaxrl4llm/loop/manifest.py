@@ -48,6 +48,7 @@ _MAY_CHANGE = {
     "Run.keep_checkpoints",
     "Run.mesh",
     "Run.patience",
+    "Run.profile",
     "Run.save_every",
     "Run.steps",
     "Sampled.refills",

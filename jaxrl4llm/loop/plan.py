@@ -13,7 +13,7 @@ from jaxrl4llm.base.sizes import round_up
 from jaxrl4llm.checkpoint.folder import RunFolder
 from jaxrl4llm.data.domains import Domain, load_domains, with_held_out
 from jaxrl4llm.learner.critics import check_critics
-from jaxrl4llm.learner.needs import compares_within_groups, find_needs
+from jaxrl4llm.learner.needs import compares_within_groups, find_needs, reads_behavior_logp
 from jaxrl4llm.learner.streaming import obstacle
 from jaxrl4llm.loop.evaluation import check_slices
 from jaxrl4llm.loop.manifest import continued, describe_devices, new_manifest
@@ -62,6 +62,7 @@ def make_plan(
     folder = RunFolder(run.out or _unused_folder(recorded.name))
     folder.check_usable()
     find_needs(run.algorithm)
+    _check_quantization(run)
     run, notices = _settle_streaming(run, placement)
     start = max(folder.saved_steps(), default=0)
     earlier = folder.read_manifest() if start or folder.metrics.read() else None
@@ -74,7 +75,7 @@ def make_plan(
         origin = run_origin(folder, None, placement, run.dtype)
     else:
         origin = find_origin(run.model or "", placement, run.dtype)
-    origin = replace(origin, model=origin.model.with_chat(run.chat))
+    origin = replace(origin, model=origin.model.with_chat(run.chat).quantized(run.quantization))
     manifest = new_manifest(run, recorded, origin, domains)
     if earlier:
         manifest = continued(earlier, manifest, folder)
@@ -101,6 +102,20 @@ def _settle_streaming(run: Run, placement: Placement) -> tuple[Run, list[str]]:
         return run, []
     without = replace(run, schedule=replace(schedule, stream=False))
     return without, [f"Stream training is off, since {reason}."]
+
+
+def _check_quantization(run: Run) -> None:
+    if not run.quantization:
+        return
+    require(
+        run.quantization.in_learner or reads_behavior_logp(run.algorithm),
+        "a quantised sampler is not the policy that is trained, and nothing allows for that; set "
+        "Algorithm.correction = @importance_weights(), or Quantization.in_learner = True.",
+    )
+    require(
+        not run.rollout.remote_pools,
+        "a pool at a URL does not quantise its weights; leave out that pool, or Run.quantization.",
+    )
 
 
 def _check_hosts_agree(manifest: dict[str, Any], start: int) -> None:

@@ -19,6 +19,7 @@ from jaxrl4llm.data.sources import Data
 from jaxrl4llm.envs.catalogue import Spec
 from jaxrl4llm.learner.settings import Updates
 from jaxrl4llm.models.model import Model
+from jaxrl4llm.models.quantization import Quantization
 from jaxrl4llm.plugins.prompter import Prompter
 from jaxrl4llm.rewards.spec import Reward
 from jaxrl4llm.rewards.workers import Workers
@@ -115,6 +116,7 @@ class Run:
     updates: Updates
     source: Feed
     schedule: Schedule | None = None
+    quantization: Quantization | None = None
     prompters: Sequence[Prompter] = ()
     sampling: Sampling = field(default_factory=Sampling)
     rollout: Rollout = field(default_factory=Rollout)
@@ -142,6 +144,7 @@ class Run:
     save_every: int = 20
     keep_checkpoints: int = 2
     patience: int = 3
+    profile: bool = False
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "steps", "prompts", "samples", "keep_checkpoints", "patience")

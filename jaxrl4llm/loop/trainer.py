@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from jax.profiler import TraceAnnotation
+
 from jaxrl4llm.base.collation import collate
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.protocols import Arrays, Params, Poll, no_poll
@@ -110,16 +112,16 @@ class Trainer:
         early = self if schedule.stream else None
         overlap = self._source.overlap if schedule.decodes_during_updates else None
         try:
-            with self.timeline.during("loop", "rollout"):
+            with self._phase("rollout"):
                 groups = led(partial(self._source.take, sampling, early), tell=without_rows)
-            with self.timeline.during("loop", "update"), meanwhile(overlap):
+            with self._phase("update"), meanwhile(overlap):
                 self.state, learned = self._update(groups, updating)
         except BaseException:
             self._source.restore(source_state)
             raise
         drawn = rollout_metrics(groups, version=self.step) | self._source.report()
         self.step += 1
-        with self.timeline.during("loop", "publish"):
+        with self._phase("publish"):
             self._publish()
         spent = {f"{name}_seconds": self.timeline.seconds[name] - before[name] for name in _PHASES}
         streamed = {"streamed_groups": len(self._streamed)} if early else {}
@@ -137,7 +139,7 @@ class Trainer:
 
     def evaluate(self, poll: Poll) -> Outcome:
         """The reward of replies that were sampled, and the loss on those that were given."""
-        with self.timeline.during("loop", "evaluation"):
+        with self._phase("evaluation"):
             groups = led(partial(self._source.held_out, poll), tell=without_rows)
         result = evaluation_metrics(groups, self._plan.run.evaluation.by)
         if given := [group for group in groups if not group.sampled]:
@@ -154,6 +156,11 @@ class Trainer:
     def params(self) -> Params:
         """The policy's weights, with any adapters merged."""
         return merged_on(self._plan.origin.model.decoder.mesh, self._learner.policy(self.state))
+
+    @contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        with self.timeline.during("loop", name), TraceAnnotation(name):
+            yield
 
     def _update(self, groups: list[Group], poll: Poll) -> tuple[TrainState, Metrics]:
         shape, seed = self._plan.supply.shape, (self._plan.run.seed, self.step)
@@ -189,7 +196,8 @@ class Trainer:
 
     def _warm_up(self, phase: WarmUp, update: Callable[..., Any], poll: Poll) -> Iterator[Outcome]:
         # Only once: a policy that imitates its own newest samples drifts, with nothing to hold it.
-        self._publish()
+        if phase.steps:
+            self._publish()
         for step in range(phase.steps):
             groups, seed = phase.groups(step, poll), (self._plan.run.seed, step)
             self.state, metrics = update(

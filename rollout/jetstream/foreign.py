@@ -152,7 +152,12 @@ class _Adapter:
         return decode_state
 
     def generate(
-        self, params: Params, decode_state: _State, *, until_free: bool = False
+        self,
+        params: Params,
+        decode_state: _State,
+        *,
+        until_free: bool = False,
+        live: int | None = None,
     ) -> tuple[_State, ResultTokens]:
         inner, results = self._engine.generate(params["foreign"], decode_state.inner)
         state = decode_state._replace(inner=inner)

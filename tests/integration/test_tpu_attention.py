@@ -11,7 +11,7 @@ import pytest
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
-from jaxrl4llm.models.attention import KV, cached
+from jaxrl4llm.models.cache import KV, cached
 from jaxrl4llm.models.packed_attention import packed
 from jaxrl4llm.models.products import COSTLY
 from jaxrl4llm.sharding.mesh import AXES
@@ -62,7 +62,7 @@ def gradient_step(mesh, length, group=4, width=128):
 
     q = placed(mesh, (2, length, 8, group, width), "bfloat16", ROWS, "sequence", "tensor")
     k = placed(mesh, (2, length, 8, width), "bfloat16", ROWS, "sequence", "tensor")
-    row, windows = [placed(mesh, (2, length), "int32", ROWS)] * 3, placed(mesh, (2,), "int32")
+    row, windows = [placed(mesh, (2, length), "int32", ROWS)] * 2, placed(mesh, (2,), "int32")
     return jax.jit(jax.grad(loss)).lower((q, k, k), row, windows).compile()
 
 
@@ -88,7 +88,7 @@ def test_decoding_neither_copies_nor_pads_the_cache(mesh, width):
 
         return jax.lax.fori_loop(0, positions[0, 0], token, (q, cache))
 
-    shapes = (256, 8, width, 8192), (256, 8, 8192, width)
+    shapes = [(256, 8, 8192, width)] * 2
     cache = KV(*(placed(mesh, shape, "bfloat16", SLOTS, "tensor") for shape in shapes))
     q = placed(mesh, (256, 1, 8, 4, width), "bfloat16", SLOTS, None, "tensor")
     k = placed(mesh, (256, 1, 8, width), "bfloat16", SLOTS, None, "tensor")

@@ -1,0 +1,1 @@
+"""The comparison with other trainers: `python -m benchmarks.speed --help`."""

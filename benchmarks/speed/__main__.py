@@ -1,0 +1,130 @@
+"""Runs jaxrl4llm and its peers in turn on the same work, several times, and prints the ratios."""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from shutil import which
+from typing import Any
+
+from benchmarks.speed import workloads
+from benchmarks.speed.job import Job, Record, run
+from benchmarks.speed.machine import Machine, has_bfloat16, survey
+from benchmarks.speed.summary import OURS, comparison, shares, tokens_per_second
+from jaxrl4llm.base.errors import UsageError
+
+# What `--tune` tries. Without it each peer gets its first, the fastest on the reference workload.
+SETTINGS: dict[str, list[dict[str, Any]]] = {
+    "trl": [
+        {"micro_batch": size, "continuous_batching": continuous}
+        for size, continuous in [(8, False), (4, False), (2, False), (16, False), (4, True)]
+    ],
+    "tunix": [{"micro_prompts": 1, "remat": remat} for remat in (False, True)],
+    "transformers": [{"micro_batch": size} for size in (8, 4, 16)],
+}
+_MOST_STEPS_TO_A_TARGET = 40
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    add, names = parser.add_argument, ", ".join(workloads.WORKLOADS)
+    add("workloads", nargs="*", metavar="WORKLOAD", help=f"{names}; by default all but the last")
+    add("--data", help="GSM8K's train.jsonl")
+    add("--model", default=workloads.MODEL, help="with only a config.json, it gets random weights")
+    add("--dtype", choices=["float32", "bfloat16"], help="by default float32 only on a CPU")
+    for peer in SETTINGS:
+        add(f"--{peer}", metavar="PYTHON", help="a Python that has this peer installed")
+    add("--rounds", type=int, default=3, help="how often each trainer runs, each with a new seed")
+    add("--steps", type=int, default=3, help="in a run; the first is not timed")
+    add("--tune", action="store_true", help="first try the peers' settings on each workload")
+    add("--recipes", nargs="+", default=[], help="ours to add to grpo, such as int8")
+    options = parser.parse_args(argv)
+    options.workloads = options.workloads or list(workloads.WORKLOADS)[:-1]
+    given = {peer: python for peer in SETTINGS if (python := getattr(options, peer))}
+    options.pythons = {OURS: sys.executable} | {
+        peer: str(Path(which(python) or parser.error(f"cannot run {python}")).absolute())
+        for peer, python in given.items()
+    }
+    if strays := set(options.workloads) - workloads.WORKLOADS.keys():
+        parser.error(f"there is no workload {strays.pop()!r}; choose from {names}")
+    if (
+        set(options.workloads) & set(workloads.NEED_GSM8K)
+        and not Path(options.data or "").is_file()
+    ):
+        parser.error("give --data the path of GSM8K's train.jsonl")
+    if options.steps < 2 or options.rounds < 1:
+        parser.error("give at least 2 steps and 1 round")
+    return options
+
+
+def tuned(peer: str, python: str, job: Job, machine: Machine) -> Job:
+    """The fastest of the peer's settings, and then of the types that the machine has."""
+    speeds: dict[float, Job] = {}
+
+    def attempt(candidate: Job) -> None:
+        short = replace(candidate, rows=job.rows[: 2 * job.workload.prompts])
+        try:
+            speeds[speed := tokens_per_second(run(peer, python, short))] = candidate
+            _note(f"{peer} with {candidate.settings} in {candidate.dtype}: {speed:.1f} tokens/s")
+        except ChildProcessError as error:  # Some need more memory than there is.
+            _note(f"With {candidate.settings}, {error}")
+
+    for settings in SETTINGS[peer]:
+        attempt(replace(job, settings=settings))
+    if speeds and job.dtype == "float32" and has_bfloat16(machine):
+        attempt(replace(speeds[max(speeds)], dtype="bfloat16"))
+    return speeds[max(speeds)] if speeds else job
+
+
+def compare(name: str, options: argparse.Namespace, machine: Machine) -> None:
+    work = workloads.WORKLOADS[name]
+    rows = workloads.rows(
+        name, options.data, _MOST_STEPS_TO_A_TARGET if work.target else options.steps
+    )
+    held_out = workloads.held_out() if work.target else []
+    ours = Job(work, machine.model, machine.dtype, rows, held_out, {"recipes": options.recipes})
+    jobs = {OURS: ours}
+    print(f"\n## {name}\n")
+    for peer in [peer for peer in SETTINGS if peer in options.pythons]:
+        if work.turns > 1 and peer != "trl":
+            print(f"The script for {peer} plays no episodes.")
+            continue
+        job = replace(ours, settings=SETTINGS[peer][0])
+        jobs[peer] = tuned(peer, options.pythons[peer], job, machine) if options.tune else job
+        print(f"{peer} has {jobs[peer].settings}, in {jobs[peer].dtype}.")
+    rounds: dict[str, list[Record]] = {trainer: [] for trainer in jobs}
+    for seed in range(options.rounds):
+        for trainer, job in jobs.items():
+            record = run(trainer, options.pythons[trainer], replace(job, seed=seed))
+            rounds[trainer].append(record)
+            curve = f", accuracy {[round(a, 2) for a in record.accuracy]}" * bool(work.target)
+            _note(f"Round {seed + 1}, {trainer}: {tokens_per_second(record):.1f} tokens/s{curve}")
+    print("", *comparison(work, rounds), sep="\n", flush=True)
+    if not work.target:  # There, tied groups are skipped.
+        gap = max(step["logp_gap"] for record in rounds[OURS] for step in record.steps)
+        print(f"\n{shares(machine, rounds[OURS])} The largest logp_gap is {gap:.2g}.", flush=True)
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parse(argv)
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            machine = survey(options.model, options.dtype, Path(scratch))
+            print(
+                f"{options.model} on {machine.device} in {machine.dtype}. Measured limits: "
+                f"{machine.flops / 1e9:,.0f} GFLOP/s and {machine.bandwidth / 1e9:,.1f} GB/s."
+            )
+            for name in options.workloads:
+                compare(name, options, machine)
+    except (ChildProcessError, UsageError) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

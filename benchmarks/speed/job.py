@@ -1,0 +1,103 @@
+"""What passes between the benchmark and a trainer's script, which has a Python of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed.workloads import Row, Workload
+
+_ROOT = Path(__file__).parents[2]
+# Every trainer gets the huge pages that our `train` command asks for, and none a network.
+_ENVIRONMENT = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_MODE": "disabled",
+    "NO_GCE_CHECK": "true",
+    "TFDS_DISABLE_GCS": "1",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """`model` is a folder, and `settings` are the trainer's own."""
+
+    workload: Workload
+    model: str
+    dtype: str
+    rows: list[Row]
+    held_out: list[Row]
+    settings: dict[str, Any]
+    seed: int = 0
+
+    @property
+    def steps(self) -> int:
+        return len(self.rows) // self.workload.prompts
+
+
+@dataclass
+class Record:
+    """Each step has `began` by the wall clock, `seconds`, `rollout_seconds` and its `tokens`."""
+
+    version: str
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    accuracy: list[float] = field(default_factory=list)
+    launched: float = 0
+    peak_gib: float = 0
+
+    def begin(self) -> None:
+        self.steps.append({"began": time.time()})
+
+    def sampled(self, tokens: int) -> None:
+        self.steps[-1] |= {"tokens": tokens, "rollout_seconds": self._elapsed()}
+
+    def end(self, workload: Workload, evaluate: Callable[[], float]) -> bool:
+        """Returns whether the workload's target is reached."""
+        self.steps[-1]["seconds"] = self._elapsed()
+        if workload.every and len(self.steps) % workload.every == 0:
+            self.accuracy.append(evaluate())
+        return self.reached(workload)
+
+    def reached(self, workload: Workload) -> bool:
+        return bool(workload.target and max(self.accuracy, default=0) >= workload.target)
+
+    def _elapsed(self) -> float:
+        return float(time.time() - self.steps[-1]["began"])
+
+
+@contextmanager
+def assigned(version: str) -> Iterator[tuple[Job, Record]]:
+    """The script's side."""
+    folder, record = Path(sys.argv[1]), Record(version)
+    given = json.loads((folder / "job.json").read_text())
+    yield Job(**given | {"workload": Workload(*given["workload"])}), record
+    (folder / "record.json").write_text(json.dumps(asdict(record)))
+
+
+def run(trainer: str, python: str, job: Job) -> Record:
+    """Raises `ChildProcessError` with the end of the script's output, if it fails."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, launched = Path(scratch), time.time()
+        (folder / "job.json").write_text(json.dumps(asdict(job)))
+        with (folder / "log").open("w") as log:
+            command = [python, "-m", f"benchmarks.speed.with_{trainer}", scratch]
+            process = subprocess.Popen(
+                command, stdout=log, stderr=log, cwd=_ROOT, env=_ENVIRONMENT | os.environ
+            )
+            _, status, usage = os.wait4(process.pid, 0)
+            process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            output = (folder / "log").read_text(errors="replace")[-2000:]
+            raise ChildProcessError(f"{trainer} exited with {process.returncode}:\n{output}")
+        record = Record(**json.loads((folder / "record.json").read_text()))
+    record.launched = launched
+    record.peak_gib = usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    return record

@@ -1,0 +1,79 @@
+"""What JAX can get out of this machine, and what a model asks of it.
+
+It runs in a process of its own, since JAX would keep an accelerator's memory from the trainers.
+"""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_TRIALS = 7
+
+
+class Machine(NamedTuple):
+    """`model` is a folder with weights, of which `multiplied` take part in a token's products."""
+
+    device: str
+    model: str
+    dtype: str
+    multiplied: int
+    in_head: int
+    weight_bytes: int
+    flops: float
+    bandwidth: float
+
+
+def survey(model: str, dtype: str | None, scratch: Path) -> Machine:
+    """A model that has only a `config.json` gets random weights, in `scratch`."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as apart:
+        return apart.submit(_survey, model, dtype, scratch).result()
+
+
+def has_bfloat16(machine: Machine) -> bool:
+    listing = Path("/proc/cpuinfo")
+    return machine.device != "cpu" or (listing.exists() and "bf16" in listing.read_text())
+
+
+def _survey(model: str, dtype: str | None, scratch: Path) -> Machine:
+    import jax
+    import jax.numpy as jnp
+
+    from benchmarks.speed.random_model import write_random_model
+    from jaxrl4llm.models.body import describe_body
+    from jaxrl4llm.models.decoder import parameter_count
+    from jaxrl4llm.models.hub import locate
+    from jaxrl4llm.models.products import contract
+    from jaxrl4llm.sharding.placement import place
+
+    folder = locate(model, weights=not Path(model).is_dir())[0]
+    if not any(folder.glob("*.safetensors")):
+        write_random_model(folder, folder := scratch)
+    decoder, device = describe_body(folder, place(), dtype).decoder, jax.devices()[0]
+    shapes, side = decoder.shapes(), 2048 if device.platform == "cpu" else 16384
+    square = jax.random.normal(jax.random.key(0), (side, side), decoder.dtype)
+    large, vector = jnp.tile(square, (32 if device.platform == "cpu" else 4, 1)), square[0]
+    product = _best_seconds(jax.jit(lambda a, b: contract("ij,jk->ik", a, b)), square, square)
+    reading = _best_seconds(jax.jit(lambda a, b: contract("ij,j->i", a, b)), large, vector)
+    multiplied = parameter_count(shapes["layers"]) + shapes["embedding"].size
+    return Machine(
+        device.device_kind,
+        str(folder.resolve()),
+        decoder.dtype.name,
+        multiplied,
+        shapes["embedding"].size,
+        multiplied * decoder.dtype.itemsize,
+        2 * side**3 / product,
+        large.nbytes / reading,
+    )
+
+
+def _best_seconds(function: Callable[..., Any], *inputs: Any) -> float:
+    times = []
+    for _ in range(_TRIALS):
+        began = time.perf_counter()
+        function(*inputs).block_until_ready()
+        times.append(time.perf_counter() - began)
+    return min(times)

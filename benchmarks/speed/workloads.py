@@ -1,0 +1,114 @@
+"""The work that every trainer is given. Importing it needs no library."""
+
+import json
+import random
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FOLLOW_UP = "Check that once more, and give the next step."
+Row = dict[str, Any]
+
+_WORKED_EXAMPLES = 3
+_HELD_OUT = 64
+
+
+class Workload(NamedTuple):
+    """A step is one AdamW update of all weights by GRPO, with no KL term, at temperature 1.
+
+    With a `target`, it goes on until greedy held-out accuracy reaches that, which is measured
+    `every` few steps and not timed.
+    """
+
+    prompts: int
+    samples: int
+    max_new_tokens: int
+    turns: int = 1
+    learning_rate: float = 1e-6
+    top_k: int = 0
+    target: float | None = None
+    every: int = 0
+
+    @property
+    def replies(self) -> int:
+        return self.prompts * self.samples
+
+
+WORKLOADS = {
+    "reference": Workload(4, 8, 128),
+    "long_prompts": Workload(2, 8, 16),
+    "long_tail": Workload(4, 8, 192),
+    "multi_turn": Workload(2, 8, 32, turns=3),
+    "accuracy": Workload(4, 8, 24, learning_rate=2e-5, top_k=8, target=0.5, every=2),
+    "random": Workload(16, 8, 512),
+}
+NEED_GSM8K = ("reference", "long_prompts", "multi_turn")
+
+
+def rows(name: str, gsm8k: str | None, steps: int) -> list[Row]:
+    """In the order of training."""
+    count = steps * WORKLOADS[name].prompts
+    if name == "random":
+        words = random.Random(0)
+        return [
+            _row(" ".join(word(words.randrange(256)) for _ in range(256))) for _ in range(count)
+        ]
+    if name not in NEED_GSM8K:
+        return _word_problems(held_out=False)[:count]
+    size = 1 + _WORKED_EXAMPLES * (name == "long_prompts")
+    lines = Path(gsm8k or "").read_text(encoding="utf-8-sig").split("\n")[: count * size]
+    problems = [json.loads(line) for line in lines]
+    # No two prompts have the same worked examples, so only a group's replies share anything.
+    sets = (problems[start : start + size] for start in range(0, len(problems), size))
+    return [
+        _row("".join(f"{p['question']}\n{p['answer']}\n\n" for p in worked) + last["question"])
+        for *worked, last in sets
+    ]
+
+
+def held_out() -> list[Row]:
+    return _word_problems(held_out=True)[:_HELD_OUT]
+
+
+def word(number: int) -> str:
+    """Of the random model's vocabulary. Their lengths differ, and so do their shares of digits."""
+    return f"w{number}"
+
+
+def digit_share(completion: str) -> float:
+    """A reward on which groups do not tie, so that no trainer can skip work."""
+    return sum(map(str.isdigit, completion)) / max(len(completion), 1)
+
+
+def is_right(completion: str, answer: str) -> float:
+    return float(re.findall(r"\d+", completion)[-1:] == [answer])
+
+
+def reward(workload: Workload, completion: str, answer: str) -> float:
+    return is_right(completion, answer) if workload.target else digit_share(completion)
+
+
+class FollowUps:
+    """The environment of `multi_turn`. It pays for the digits in all of an episode's replies."""
+
+    def __init__(self, *, turns: int) -> None:
+        self.turns, self.replies = turns, list[str]()
+
+    def reset(self, seed: int | None = None, row: Any = None) -> tuple[Any, Row]:
+        return row["prompt"], {}
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, Row]:
+        self.replies.append(action)
+        ended = len(self.replies) == self.turns
+        return FOLLOW_UP, digit_share("".join(self.replies)) * ended, ended, False, {}
+
+
+def _row(question: str, answer: str = "") -> Row:
+    return {"prompt": [{"role": "user", "content": question}], "answer": answer}
+
+
+def _word_problems(held_out: bool) -> list[Row]:
+    from jaxrl4llm.data.generators.word_problems import word_problems
+
+    return [_row(row["prompt"], row["answer"]) for row in word_problems(held_out)]
