@@ -3,8 +3,10 @@
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11 python; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 TORCH_PYTHON ?= python3.11
+TUNIX_PYTHON ?= python3.12
 VENV ?= .venv
 TORCH_VENV ?= .venv-torch
+TUNIX_VENV ?= .venv-tunix
 BIN := $(VENV)/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 OFFLINE := unshare --net $(if $(filter 0,$(shell id -u)),,--map-root-user) \
@@ -20,8 +22,9 @@ test: lint $(VENV)/tokenizers-0
 	PYTHONPATH=$(VENV)/tokenizers-0 $(BIN)/pytest -q tests/test_tokenizer.py
 
 # Several hosts, object storage, JetStream, GEM and the TPU compiler. None may reach a network.
-test-integration: $(VENV)/installed-jetstream $(VENV)/libtpu $(VENV)/gem
-	$(OFFLINE) $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile tests/integration
+test-integration: $(VENV)/installed-jetstream $(VENV)/gem
+	@$(MAKE) $(VENV)/libtpu || echo 'WARNING: libtpu did not install, so its tests are skipped.'
+	$(OFFLINE) $(BIN)/pytest -q -rsfE -n auto --maxprocesses 4 --dist loadfile tests/integration
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -36,8 +39,9 @@ format: $(VENV)/installed-dev
 parity: $(VENV)/installed $(TORCH_VENV)/installed
 	$(BIN)/python -m tests.reference.parity $(TORCH_VENV)/bin/python
 
-bench: $(VENV)/installed $(TORCH_VENV)/installed
-	$(BIN)/python -m benchmarks.compare --data '$(DATA)' --trl-python $(TORCH_VENV)/bin/python $(ARGS)
+bench: $(VENV)/installed $(TORCH_VENV)/installed $(TUNIX_VENV)/installed
+	$(BIN)/python -m benchmarks.speed $(ARGS) --data '$(DATA)' \
+		--trl $(TORCH_VENV)/bin/python --tunix $(TUNIX_VENV)/bin/python
 
 compare: $(VENV)/installed-dev
 	$(BIN)/python -m experiments.compare $(ARGS)
@@ -76,4 +80,9 @@ $(TORCH_VENV)/installed:
 	$(TORCH_PYTHON) -m venv $(TORCH_VENV)
 	$(TORCH_VENV)/bin/python $(PIP) torch==2.13.0
 	$(TORCH_VENV)/bin/python $(PIP) peft transformers trl==1.20.0
+	@touch $@
+
+$(TUNIX_VENV)/installed:
+	$(TUNIX_PYTHON) -m venv $(TUNIX_VENV)
+	$(TUNIX_VENV)/bin/python $(PIP) google-tunix==0.1.8
 	@touch $@

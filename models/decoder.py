@@ -18,7 +18,7 @@ from jaxrl4llm.models.experts import mixture
 from jaxrl4llm.models.products import COSTLY, project
 from jaxrl4llm.models.quantization import FP8, Quantization, with_rounded_cache
 from jaxrl4llm.models.rope import Rotation, rotate, rotation
-from jaxrl4llm.sharding.rules import constrain, token_axes
+from jaxrl4llm.sharding.rules import ROWS, constrain, token_axes
 
 _initial = nn.initializers.normal(0.02)
 _TINY = 10**6
@@ -167,6 +167,9 @@ class Decoder:
     def embed(self, params: Params, tokens: jax.Array, given: jax.Array | None = None) -> jax.Array:
         """`[B, T, D]`. The token `-1 - i` stands for `given[:, i]`."""
         looked_up = jnp.asarray(params["embedding"][tokens], jnp.float32)
+        if self.mesh.shape["sequence"] > 1 and min(tokens.shape) > 1:
+            # Asked to trade features for rows and tokens at once, the compiler gathers everything.
+            looked_up = constrain(looked_up, self.mesh, ROWS, None, "sequence")
         if given is None:
             return looked_up
         spliced = jnp.take_along_axis(given, -1 - tokens[..., None], axis=1, mode="clip")

@@ -11,7 +11,7 @@ Rotation = tuple[jax.Array, jax.Array]
 
 def rotation(positions: jax.Array, rope: Rope, head_dim: int) -> Rotation:
     """Cosines and signed sines `[B, T, 2, d / 2]`, which every layer shares."""
-    signed = np.float32([[-1], [1]]) * _frequencies(rope, head_dim)
+    signed = np.array([[-1], [1]], np.float32) * _frequencies(rope, head_dim)
     angles = positions[..., None, None].astype(jnp.float32) * signed
     return jnp.cos(angles), jnp.sin(angles)
 

@@ -12,7 +12,7 @@ from jaxrl4llm.models.cache import KV, cached
 from jaxrl4llm.models.decoder import Decoder
 from jaxrl4llm.models.sibling_cache import Rows, cached_for_siblings
 from jaxrl4llm.rollout.results import ResultTokens
-from jaxrl4llm.rollout.sampling import Settings, draw, goes_on
+from jaxrl4llm.rollout.sampling import Settings, draw_on, goes_on
 from jaxrl4llm.rollout.sizing import EngineSizes
 from jaxrl4llm.sharding.mesh import on_one_cpu
 
@@ -83,9 +83,8 @@ def _in_live_slots(
     attend = cached_for_siblings(rows, min(largest_family, width))
     cache, own, logp = _next_token(decoder, params, state.cache, own, attend)
     heads = jax.tree.map(lambda whole, part: whole.at[slots].set(part), state.heads, own)
-    return state._replace(cache=cache, heads=heads), jnp.zeros(len(heads.active)).at[slots].set(
-        logp
-    )
+    by_slot = jnp.zeros(len(heads.active)).at[slots].set(logp)
+    return state._replace(cache=cache, heads=heads), by_slot
 
 
 def _next_token(
@@ -93,7 +92,8 @@ def _next_token(
 ) -> tuple[list[KV], Heads, jax.Array]:
     embeddings = decoder.embed(params, was.tokens[:, None])
     hidden, cache = decoder.apply(params, embeddings, was.positions[:, None], attend, cache)
-    tokens, logp = draw(head.logits(decoder, params, hidden[:, 0]), was.settings, was.counts)
+    logits = head.logits(decoder, params, hidden[:, 0])
+    tokens, logp = draw_on(decoder.mesh, logits, was.settings, was.counts)
     counts = was.counts + was.active
     active = was.active & goes_on(tokens, counts, was.settings)
     return cache, Heads(was.settings, tokens, was.positions + was.active, counts, active), logp

@@ -92,10 +92,7 @@ class Engine:
     def working_bytes(self) -> int:
         """Compiles the large programs, and says what they need besides the weights."""
         whole = replicated(self.mesh)
-        state, cache = (
-            with_shardings(jax.eval_shape(build), self._shardings(build))
-            for build in (self._empty_state, self._empty_prompt_cache)
-        )
+        state, cache = self._shapes(self._empty_state), self._shapes(self._empty_prompt_cache)
         chunk = (1, self.sizes.prefill_chunk, self.decoder.config.width)
         inputs = jax.ShapeDtypeStruct(chunk, jnp.float32, sharding=whole)
         heads = jax.tree.map(
@@ -106,7 +103,7 @@ class Engine:
         )
         zero, slots = np.int32(0), np.zeros(self.sizes.fanout, np.int32)
         generate, extend, insert = compile_together(
-            lambda: self._generate.lower(self.sizes.slots, self._weights, state, np.False_),
+            self.lower_generate,
             lambda: self._extend.lower(self._weights, cache, inputs, zero, zero),
             lambda: self._insert.lower(state, cache, heads, slots),
         )
@@ -116,6 +113,10 @@ class Engine:
             program_bytes(insert),
             program_bytes(generate, self._weights) + bytes_per_device(cache),
         )
+
+    def lower_generate(self) -> Any:
+        state = self._shapes(self._empty_state)
+        return self._generate.lower(self.sizes.slots, self._weights, state, np.False_)
 
     def init_decode_state(self) -> DecodeState:
         return DecodeState(*self._new_state())
@@ -216,6 +217,9 @@ class Engine:
             return fitted(self.mesh, leaf.shape, SLOTS, "tensor" if leaf.ndim == 4 else None)
 
         return jax.tree.map(place, jax.eval_shape(build))
+
+    def _shapes(self, build: Any) -> Any:
+        return with_shardings(jax.eval_shape(build), self._shardings(build))
 
     def _kept_shardings(self) -> list[KV]:
         """Split along the tokens, since a single row would be repeated on every device."""

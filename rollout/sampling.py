@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, PartitionSpec
 
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.records import Request, Sampling
-from jaxrl4llm.base.sizes import round_up
+from jaxrl4llm.base.sizes import ceil_div, round_up
+from jaxrl4llm.sharding.rules import SLOTS, fitted
 
 MAX_STOP_IDS = 16
 _BLOCK = 256
@@ -85,6 +87,29 @@ def draw(logits: jax.Array, settings: Settings, index: jax.Array) -> tuple[jax.A
     )
     chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1)[:, 0]
     return tokens, chosen - jnp.log(mass.sum(axis=1))
+
+
+def draw_on(
+    mesh: Mesh, logits: jax.Array, settings: Settings, index: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Like `draw`. Devices trade their part of every row for a few whole rows, and gather none."""
+    if mesh.size == 1:
+        return draw(logits, settings, index)
+    split = fitted(mesh, logits.shape, SLOTS, "tensor").spec
+    rows, ways = PartitionSpec(split[0]), mesh.shape["tensor"]
+
+    def traded(logits: jax.Array, *columns: Any) -> Any:
+        count, own = len(logits), ceil_div(len(logits), ways)
+        dealt = np.minimum(np.arange(ways * own), count - 1).reshape(ways, own)
+        whole = jax.lax.all_to_all(logits[dealt.ravel()], "tensor", 0, 1, tiled=True)
+        mine = jnp.asarray(dealt)[jax.lax.axis_index("tensor")]
+        drawn = draw(whole, *jax.tree.map(lambda column: column[mine], columns))
+        return tuple(jax.lax.all_gather(x, "tensor", tiled=True)[:count] for x in drawn)
+
+    local, specs = traded if split[1] else draw, (split, rows, rows)
+    mapped: Any = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False)
+    tokens, logp = mapped(logits, settings, index)
+    return tokens, logp
 
 
 def goes_on(tokens: jax.Array, count: jax.Array, settings: Settings) -> jax.Array:

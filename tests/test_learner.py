@@ -274,3 +274,11 @@ def test_a_reply_moves_to_another_row_if_that_saves_padding():
     batch = collate([Group.of([reply] * 4, [0.0] * 4) for reply in replies])
     micros = pack(batch, batch.valid, Layout(1, (64, 128), 8, 64, 64, False))
     assert [micro.packed.tokens.size for micro in micros] == [128, 64]
+
+
+def test_a_group_that_no_row_holds_is_split_so_that_it_fills_rows():
+    """Taking the longest first would need three: 30 + 24, 20 + 18 + 16, and 12."""
+    request = Request((0,), (1,) * 5)
+    replies = [Completion.given(request, (2,) * n) for n in (30, 24, 20, 18, 16, 12)]
+    batch = collate([Group.of(replies, [0.0] * 6)])
+    assert len(pack(batch, batch.valid, Layout(1, (64,), 8, 64, 64, False))) == 2

@@ -12,9 +12,12 @@ import optax
 import pytest
 
 import jaxrl4llm
+from benchmarks.hlo import Program
 from jaxrl4llm import BatchShape, Sampler, UsageError, collate
 from jaxrl4llm.models import experts, weights
 from jaxrl4llm.models.config import Experts
+from jaxrl4llm.rollout.engine import Engine
+from jaxrl4llm.rollout.sizing import EngineSizes
 from jaxrl4llm.sharding import mesh as layouts
 from jaxrl4llm.sharding import room, transfer
 from jaxrl4llm.sharding.mesh import Dimensions, describe, make_mesh
@@ -48,9 +51,9 @@ def stepped(folder, mesh):
 
 def update_program(policy, **updates):
     trainer = learner(policy.model, **updates)
-    layout = trainer.prepare(SHAPE)
+    trainer.prepare(SHAPE)
     (ladder,) = trainer._policy._accumulate._ladders.values()
-    return trainer, ladder.programs[layout.length]
+    return trainer, ladder.longest
 
 
 def numbers(mesh):
@@ -240,3 +243,12 @@ def test_a_sampler_lays_itself_out_and_holds_no_cache_when_idle(moe):
     before = sum(array.nbytes for array in jax.live_arrays())
     assert sampler.complete([jaxrl4llm.Request((0,), (1, 2), jaxrl4llm.Sampling(2))])[0].tokens
     assert sum(array.nbytes for array in jax.live_arrays()) <= before
+
+
+def test_decoding_gathers_neither_weights_nor_cache_nor_logits(model_folder):
+    decoder = jaxrl4llm.load(model_folder, mesh="data=2,tensor=2").model.decoder
+    engine = Engine(decoder, EngineSizes(6, 16, 32, 16, 2, tokens_per_dispatch=2))
+    collectives = Program(engine.lower_generate().compile().as_text()).collectives()
+    gathered = {shape for kind, shape in collectives if kind == "all-gather"}
+    # Three slots, and one of filler, have their draws; the host gets all slots' results.
+    assert gathered == {"f32[4]", "s32[4]", "f32[6, 2]", "s32[6, 5]"}

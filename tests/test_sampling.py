@@ -1,9 +1,12 @@
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
 
 from jaxrl4llm import Request, Sampling
-from jaxrl4llm.rollout.sampling import draw, settings_for
+from jaxrl4llm.rollout.sampling import draw, draw_on, settings_for
+from jaxrl4llm.sharding.mesh import make_mesh
 
 DRAWS = 4000
 # Spread over three of the sampler's blocks; every other token is impossible.
@@ -56,3 +59,15 @@ def test_both_ways_of_finding_the_top_k_keep_exactly_k(k):
     requests = [Request((row,), (0,), Sampling(top_k=k)) for row in range(DRAWS)]
     tokens, _ = jax.jit(draw)(logits, settings_for(requests, [], DRAWS), np.zeros(DRAWS, int))
     assert set(tokens.tolist()) == set(range(k))
+
+
+@pytest.mark.parametrize(("rows", "ids"), [(10, 600), (3, 601)])
+def test_a_mesh_draws_what_one_device_does(rows, ids):
+    logits = np.random.default_rng(0).standard_normal((rows, ids), np.float32)
+    kinds = [Sampling(), Sampling(top_k=3), Sampling(top_p=0.3), Sampling(temperature=0)]
+    requests = [Request((row,), (0,), kinds[row % 4]) for row in range(rows)]
+    inputs = logits, settings_for(requests, [], rows), np.arange(rows)
+    mesh = make_mesh({"data": 2, "tensor": 4}, jax.devices())
+    got, want = jax.jit(partial(draw_on, mesh))(*inputs), jax.jit(draw)(*inputs)
+    np.testing.assert_array_equal(got[0], want[0])
+    np.testing.assert_allclose(got[1], want[1], atol=1e-6)

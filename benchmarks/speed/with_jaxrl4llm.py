@@ -1,10 +1,13 @@
 """Runs a job with the `train` command, as a user would."""
 
 import json
+import mmap
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,13 +50,15 @@ def command(job: Job, scratch: Path) -> list[str]:
 
 
 def train(job: Job, record: Record, scratch: Path) -> None:
+    steps, evaluations = (_new_lines(scratch / f"run/{name}.jsonl") for name in ("metrics", "eval"))
     with subprocess.Popen(command(job, scratch)) as process:
         while not record.reached(job.workload):
             time.sleep(_POLL_SECONDS)
             status = process.poll()
-            for step in _lines(scratch / "run/metrics.jsonl")[len(record.steps) :]:
-                record.steps.append(step | {"began": time.time() - step["seconds"]})
-            record.accuracy = [line["reward"] for line in _lines(scratch / "run/eval.jsonl")[1:]]
+            for step in next(steps):
+                seen = {"began": time.time() - step["seconds"], "gib": _resident_gib(process.pid)}
+                record.steps.append(step | seen)
+            record.accuracy += [line["reward"] for line in next(evaluations) if line["step"]]
             if status == 0:
                 return
             if status:
@@ -66,17 +71,29 @@ def _saved(path: Path, rows: list[workloads.Row]) -> Path:
     return path
 
 
-def _lines(path: Path) -> list[Any]:
-    whole = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in whole]
+def _new_lines(path: Path) -> Iterator[list[Any]]:
+    """The whole ones that were written since the last look."""
+    read = 0
+    while True:
+        lines = []
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            file.seek(read)
+            lines = [line for line in file.readlines() if line.endswith(b"\n")]
+        read += sum(map(len, lines))
+        yield [json.loads(line) for line in lines]
+
+
+def _resident_gib(process: int) -> float | None:
+    with suppress(OSError):
+        return int(Path(f"/proc/{process}/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**30
+    return None
 
 
 def main() -> None:
     with assigned(__version__) as (job, record), tempfile.TemporaryDirectory() as scratch:
         train(job, record, Path(scratch))
-        if not job.workload.target and any(
-            s["trained_tokens"] != s["tokens"] for s in record.steps
-        ):
+        skipped = any(step["trained_tokens"] != step["tokens"] for step in record.steps)
+        if skipped and not job.workload.target:
             sys.exit("a group tied and was skipped, so the comparison would be unfair")
 
 

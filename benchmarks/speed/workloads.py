@@ -50,10 +50,7 @@ def rows(name: str, gsm8k: str | None, steps: int) -> list[Row]:
     """In the order of training."""
     count = steps * WORKLOADS[name].prompts
     if name == "random":
-        words = random.Random(0)
-        return [
-            _row(" ".join(word(words.randrange(256)) for _ in range(256))) for _ in range(count)
-        ]
+        return random_rows(count, 256)
     if name not in NEED_GSM8K:
         return _word_problems(held_out=False)[:count]
     size = 1 + _WORKED_EXAMPLES * (name == "long_prompts")
@@ -65,6 +62,11 @@ def rows(name: str, gsm8k: str | None, steps: int) -> list[Row]:
         _row("".join(f"{p['question']}\n{p['answer']}\n\n" for p in worked) + last["question"])
         for *worked, last in sets
     ]
+
+
+def random_rows(count: int, words: int) -> list[Row]:
+    draws = random.Random(0)
+    return [_row(" ".join(word(draws.randrange(256)) for _ in range(words))) for _ in range(count)]
 
 
 def held_out() -> list[Row]:

@@ -30,7 +30,8 @@ def fill_bins(
 
     A family is split, which repeats its prompt, only to save a row or to shorten some.
     """
-    packer, longest = _Packer(strands, replies, whole_groups), max(lengths)
+    longest = max(lengths)
+    packer = _Packer(strands, longest, replies, whole_groups)
     least = packer.cost(Bin(0), strands.all)
     rows = packer.fill([longest] * round_up(ceil_div(least, longest), at_once), longest)
     if at_once == 1:
@@ -49,13 +50,14 @@ def _ways_to_cut(rows: int, lengths: Sequence[int]) -> Iterator[list[int]]:
 
 
 class _Packer:
-    def __init__(self, strands: Strands, replies: int, whole_groups: bool) -> None:
+    def __init__(self, strands: Strands, longest: int, replies: int, whole_groups: bool) -> None:
         self._strands, self._replies, self._whole_groups = strands, replies, whole_groups
         units = defaultdict(list)
         for strand in sorted(strands.all, key=lambda strand: -strand.length):
             group = strands.batch.group_ids[strand.replies[0]]
             units[group if whole_groups else strand.family].append(strand)
-        self._units = sorted(units.values(), key=lambda unit: -self.cost(Bin(0), unit))
+        parts = [part for unit in units.values() for part in self._in_rows(unit, longest)]
+        self._units = sorted(parts, key=lambda unit: -self.cost(Bin(0), unit))
 
     def fill(self, limits: Sequence[int], further: int | None) -> list[Bin]:
         """What does not fit goes into rows of `further` tokens, or without those gives no rows."""
@@ -81,6 +83,13 @@ class _Packer:
             insort(present, family)
         return total
 
+    def _in_rows(self, unit: list[Strand], longest: int) -> Iterator[list[Strand]]:
+        """A family that no row holds gives up the parts that best fill one, until the rest fits."""
+        while not self._whole_groups and len(unit) > 1 and self.cost(Bin(0), unit) > longest:
+            yield (part := _fullest(unit, longest + 1 - len(self._strands.prompts[unit[0].family])))
+            unit = [strand for strand in unit if strand not in part]
+        yield unit
+
     def _place(self, rows: list[Bin], piece: list[Strand]) -> bool:
         replies = sum(len(strand.replies) for strand in piece)
         own = sum(strand.length for strand in piece)
@@ -93,3 +102,16 @@ class _Packer:
         for strand in piece:
             row.strands.setdefault(strand.family, []).append(strand)
         return True
+
+
+def _fullest(strands: list[Strand], room: int) -> list[Strand]:
+    """Subset sum. Bit `n` of `sums[i]` says that some of the first `i` strands have `n` tokens."""
+    sums, part = [1], []
+    for strand in strands:
+        sums.append((sums[-1] | sums[-1] << strand.length) & ((2 << room) - 1))
+    left = sums.pop().bit_length() - 1
+    for strand, without in zip(reversed(strands), reversed(sums), strict=True):
+        if not without >> left & 1:
+            part.append(strand)
+            left -= strand.length
+    return part[::-1] or strands[:1]

@@ -17,7 +17,8 @@ loopback_only = pytest.mark.skipif(
     reason="these libraries must reach nothing but loopback; run `make test-integration`",
 )
 needs_libtpu = pytest.mark.skipif(
-    not importlib.util.find_spec("libtpu"), reason="run `make test-integration`"
+    not importlib.util.find_spec("libtpu"),
+    reason="libtpu is missing; `make test-integration` installs it where it can",
 )
 
 

@@ -1,0 +1,125 @@
+"""Compiles a Qwen3-8B step for 16 simulated devices, and counts its FLOPs and collectives.
+
+It has an accelerator's rows, blocks and chunks, but the CPU's compiler and no attention kernel.
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxrl4llm as rl
+from benchmarks.hlo import Program
+from jaxrl4llm import algorithms
+from jaxrl4llm.base.batch import Batch
+from jaxrl4llm.base.records import Completion
+from jaxrl4llm.learner import steps
+from jaxrl4llm.learner.packing import Layout, Packed, micro_shapes, pack
+from jaxrl4llm.models.blockwise_attention import make_plan, visit_keys
+from jaxrl4llm.models.body import describe_body
+from jaxrl4llm.models.decoder import Decoder, parameter_count
+from jaxrl4llm.models.likelihood import Chunking
+from jaxrl4llm.models.sight import Sight, Tokens
+from jaxrl4llm.rollout.engine import Engine
+from jaxrl4llm.rollout.sizing import EngineSizes
+from jaxrl4llm.sharding.mesh import describe, row_shards
+from jaxrl4llm.sharding.placement import place
+from jaxrl4llm.sharding.rules import ROWS, fitted, param_shardings, placed_shapes, replicated
+
+_SHAPE = Path(__file__).parent / "shapes/qwen3-8b"
+_MESH = "fsdp=8,sequence=2; rollout: data=2,tensor=8"
+_PROMPTS, _SAMPLES, _PROMPT, _BUDGET, _MEDIAN_REPLY = 128, 8, 512, 4096, 1500
+_ROW, _BLOCK, _CHUNK, _SLOTS = 8192, 512, 8192, 128
+
+
+def make_batch() -> Batch:
+    """Prompts that share nothing, and replies of log-normal lengths."""
+    random, groups = np.random.default_rng(0), []
+    for number in range(_PROMPTS):
+        request = rl.Request((number,), (number,) * _PROMPT, rl.Sampling(_BUDGET))
+        lengths = np.ceil(_MEDIAN_REPLY * random.lognormal(0, 0.7, _SAMPLES)).clip(max=_BUDGET)
+        replies = [Completion.given(request, [n] * int(size)) for n, size in enumerate(lengths)]
+        groups.append(rl.Group.of(replies, [0.0] * _SAMPLES))
+    batch = rl.collate(groups)
+    ones = np.ones(batch.mask.shape, np.float32)
+    return batch.with_columns(advantages=ones, weights=ones)
+
+
+def own_flops(decoder: Decoder, batch: Batch) -> float:
+    """Forward and backward, with each prompt once and attention only to what a token sees."""
+    c, shapes, prompt = decoder.config, decoder.shapes(), _PROMPT - 1
+    replies = batch.mask.sum(axis=1).astype(float)
+    tokens = _PROMPTS * prompt + replies.sum()
+    seen = _PROMPTS * prompt * (prompt + 1) / 2 + (replies * (prompt + (replies + 1) / 2)).sum()
+    weights = tokens * parameter_count(shapes["layers"]) + replies.sum() * shapes["embedding"].size
+    return float(6 * weights + 12 * c.layers * c.heads * c.head_dim * seen)
+
+
+@jax.jit
+def visited_blocks(row: Packed) -> jax.Array:
+    """The mean number of key blocks that attention visits for a block of this row's queries."""
+    tokens = Tokens.of(row.ends[None], row.positions[None])
+    plan = make_plan(Sight(tokens, tokens, None), _BLOCK)
+    blocks = np.arange(len(row.ends) // _BLOCK)
+    return jax.numpy.mean(jax.lax.map(lambda i: visit_keys(plan, i, lambda _, n: n + 1, 0), blocks))
+
+
+def compile_update(decoder: Decoder, layout: Layout, batch: Batch) -> Any:
+    grpo = algorithms.Algorithm([], algorithms.seq_mean_token_mean, [algorithms.ppo_clip])
+    mesh, loss = decoder.mesh, partial(steps.policy_loss, decoder, grpo)
+    params = placed_shapes(decoder.shapes(), mesh)
+    micro = jax.tree.map(
+        lambda leaf: leaf.update(sharding=fitted(mesh, leaf.shape, ROWS)),
+        micro_shapes(batch, layout, layout.length),
+    )
+    step = jax.jit(
+        partial(steps.accumulate, loss, lambda _, trained: trained, layout),
+        donate_argnums=1,
+        out_shardings=(param_shardings(params, mesh), replicated(mesh)),
+    )
+    return step.lower(params, params, None, micro).compile()
+
+
+def report_update(decoder: Decoder) -> None:
+    batch, mesh = make_batch(), decoder.mesh
+    own, chunking = own_flops(decoder, batch), Chunking(_CHUNK * mesh.shape["tensor"])
+    print(f"The update on {describe(mesh)}. The model's own work is {own:.3g} FLOPs.")
+    for remat in (False, True):
+        layout = Layout(row_shards(mesh), (_ROW,), _ROW // 16, _BLOCK, chunking, remat)
+        micros = [micro.packed for micro in pack(batch, batch.valid, layout)]
+        rows = [Packed(*row) for micro in micros for row in zip(*micro, strict=True)]
+        visits = float(np.mean([visited_blocks(row) for row in rows]))
+        filled = (batch.mask.sum() + _PROMPTS * (_PROMPT - 1)) / (len(rows) * _ROW)
+        compiled = compile_update(decoder, layout, batch)
+        program, runs = Program(compiled.as_text()), len(micros) * mesh.size
+        executed, without_attention = (program.flops(n) * runs / own for n in (visits, 0))
+        print(
+            f"  remat={remat}: {executed:.3f} times that, of which attention is "
+            f"{executed - without_attention:.3f}. Distinct tokens fill {filled:.1%} of the rows. "
+            f"With each loop once, the products are "
+            f"{program.flops(loops=False) / compiled.cost_analysis()['flops']:.1%} of XLA's count."
+        )
+
+
+def report_decoding(decoder: Decoder) -> None:
+    sizes = EngineSizes(_SLOTS, _PROMPT, _PROMPT + _BUDGET, 512, _SAMPLES, 16)
+    program = Program(Engine(decoder, sizes).lower_generate().compile().as_text())
+    print(f"A decoding step of {_SLOTS} slots on {describe(decoder.mesh)}, with top-k and top-p:")
+    for (kind, shape), count in sorted(program.collectives().items()):
+        print(f"  {count:3} x {kind} to {shape}")
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 16)
+    model = describe_body(_SHAPE, place(_MESH), "bfloat16")
+    report_decoding(model.decoder_for("rollout"))
+    report_update(model.decoder)
+
+
+if __name__ == "__main__":
+    main()
