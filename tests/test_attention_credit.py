@@ -36,7 +36,8 @@ def deep(tmp_path_factory):
 def from_whole_maps(policy):
     """The paper's definitions, on layers 2 to 4 of 6, which have 12 heads."""
     maps, scores = [], np.zeros((2, *BATCH.mask.shape))
-    unpacked_hidden(policy.model.decoder, policy.params, BATCH, maps.append)
+    with jax.disable_jit():  # Or layers are traced once, and their maps never seen.
+        unpacked_hidden(policy.model.decoder, policy.params, BATCH, maps.append)
     for row, heads in enumerate(np.concatenate(maps[2:5], axis=1)):
         own = BATCH.prompt_lengths[row] + np.arange(BATCH.mask[row].sum())
         distance = own[:, None] - np.arange(heads.shape[-1])
@@ -67,9 +68,7 @@ def test_packed_scores_equal_those_from_whole_attention_maps(deep, mesh, row_len
 @jax.jit
 def sums_of_a_head(queries, keys):
     places = jax.numpy.arange(32)[None]
-    attend = summing(
-        0 * places, 0 * places - 1, places, 8, 4, (3, 9), make_mesh({}, jax.devices()[:1])
-    )
+    attend = summing(0 * places + 32, places, 8, 4, (3, 9), make_mesh({}, jax.devices()[:1]))
     keys = keys[None, :, None]
     return attend(queries[None, :, None, None], keys, keys, True, None)[1]
 

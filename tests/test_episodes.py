@@ -81,11 +81,10 @@ def packed_tokens(batch):
     seen, count = {}, 0
     for micro in pack(batch, batch.valid, Layout(1, (512,), 16, 64, 64, False)):
         row = type(micro.packed)(*(column[0] for column in micro.packed))
-        count += 1 + int(np.flatnonzero(row.targets)[-1])
+        count += 1 + int(np.flatnonzero(row.targets >= 0)[-1])
         for source, start in zip(micro.sources, micro.starts, strict=True):
             for t in np.flatnonzero(batch.mask[source]) if source >= 0 else ():
-                related = np.isin(row.segments, (row.segments[start + t], row.parents[start + t]))
-                shown = row.tokens[related & (np.arange(512) <= start + t)]
+                shown = row.tokens[(np.arange(512) <= start + t) & (start + t < row.ends)]
                 seen[source, t] = (*shown, row.targets[start + t])
     return count, seen
 

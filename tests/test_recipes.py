@@ -45,7 +45,9 @@ def test_a_tiny_model_learns(flags, tmp_path, recipe):
     run = jaxrl4llm.train(recipe, **flags | changes, bindings=bindings, out=tmp_path)
     before, after = (result["reward"] for result in run.evaluations)
     assert before < 0.3 and after > 0.7
-    assert max(step["logp_gap"] for step in run.metrics if step["updates"]) < 1e-4
+    gap = max(step["logp_gap"] for step in run.metrics if step["updates"])
+    # That one samples from a rounded model on purpose.
+    assert 1e-3 < gap < 0.1 if recipe == "int8" else gap < 1e-4
     assert ("attention" in recipe) == any(step.get("credited_tokens") for step in run.metrics)
 
 
