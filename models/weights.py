@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from jaxrl4llm.base.errors import UsageError, require
 from jaxrl4llm.base.files import read_json
+from jaxrl4llm.base.heap import aligned_floats
 from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.models.decoder import Decoder
 from jaxrl4llm.models.layout import Piece, pieces
@@ -35,7 +36,7 @@ def read_weights(folder: Path, decoder: Decoder) -> Params:
 
 
 def _read_shard(files: dict[str, Any], parts: list[Piece], spans: Spans) -> np.ndarray:
-    shard = np.empty([len(span) for span in spans], np.float32)
+    shard = aligned_floats([len(span) for span in spans])
     stacked = len(parts[0].index)
     rows, *columns = (slice(span.start, span.stop) for span in spans[stacked:])
     for piece in parts:

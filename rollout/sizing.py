@@ -78,6 +78,8 @@ def size_options(
     spare /= 2 if episodes else 1
     # Beyond these, matrix products are no more efficient and idle slots cost more.
     most = min(int(spare / _slot_bytes(decoder, total_length)) - 1, 64 if cpu else 256)
+    # A CPU pays for a chunk's padding, and an episode's turn often adds only a few tokens.
+    chunk = 512 if not cpu else 128 if prompt_length >= 512 and not episodes else 32
     while True:
         slots = rollout.slots or _even_waves(replies, max(most, 1) * shards)
         kept = 2 * slots if rollout.kept_caches is None else rollout.kept_caches
@@ -85,7 +87,7 @@ def size_options(
             slots=round_up(slots, shards),
             prompt_length=prompt_length,
             total_length=total_length,
-            prefill_chunk=min(32 if cpu else 512, round_up(prompt_length, 16)),
+            prefill_chunk=min(chunk, round_up(prompt_length, 16)),
             fanout=min(slots, 8),
             tokens_per_dispatch=rollout.tokens_per_dispatch,
             kept_caches=min(kept, episodes),

@@ -24,6 +24,12 @@ SETTINGS: dict[str, list[dict[str, Any]]] = {
     "tunix": [{"micro_prompts": 1, "remat": remat} for remat in (False, True)],
     "transformers": [{"micro_batch": size} for size in (8, 4, 16)],
 }
+# Otherwise they keep too much for the backward pass.
+_FOR_LONG_PROMPTS: dict[str, dict[str, Any]] = {
+    "trl": {"micro_batch": 2},
+    "tunix": {"remat": True},
+    "transformers": {"micro_batch": 2},
+}
 _MOST_STEPS_TO_A_TARGET = 40
 
 
@@ -91,13 +97,22 @@ def compare(name: str, options: argparse.Namespace, machine: Machine) -> None:
         if work.turns > 1 and peer != "trl":
             print(f"The script for {peer} plays no episodes.")
             continue
-        job = replace(ours, settings=SETTINGS[peer][0])
+        changes = _FOR_LONG_PROMPTS[peer] if name == "long_prompts" else {}
+        job = replace(ours, settings=SETTINGS[peer][0] | changes)
         jobs[peer] = tuned(peer, options.pythons[peer], job, machine) if options.tune else job
         print(f"{peer} has {jobs[peer].settings}, in {jobs[peer].dtype}.")
     rounds: dict[str, list[Record]] = {trainer: [] for trainer in jobs}
     for seed in range(options.rounds):
-        for trainer, job in jobs.items():
-            record = run(trainer, options.pythons[trainer], replace(job, seed=seed))
+        for trainer in list(rounds):
+            try:
+                record = run(trainer, options.pythons[trainer], replace(jobs[trainer], seed=seed))
+            except ChildProcessError as error:
+                if trainer == OURS:
+                    raise
+                print(f"{trainer} failed, and is left out.")
+                _note(str(error))
+                del rounds[trainer]
+                continue
             rounds[trainer].append(record)
             curve = f", accuracy {[round(a, 2) for a in record.accuracy]}" * bool(work.target)
             _note(f"Round {seed + 1}, {trainer}: {tokens_per_second(record):.1f} tokens/s{curve}")

@@ -8,6 +8,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxrl4llm.base.batch import Batch
+from jaxrl4llm.base.heap import return_freed_memory
 from jaxrl4llm.learner.packing import Layout, MicroBatch, micro_shapes
 from jaxrl4llm.sharding.room import Room, bytes_per_device, compile_together, program_bytes
 from jaxrl4llm.sharding.rules import ROWS, fitted
@@ -34,6 +35,7 @@ class Ladder:
         if missing := sorted(set(self.layout.lengths) - self._programs.keys()):
             compiled = compile_together(*(partial(self._lower, length) for length in missing))
             self._programs.update(zip(missing, compiled, strict=True))
+            return_freed_memory()
         placed = jax.tree.map(lambda x: from_host(x, fitted(self._mesh, x.shape, ROWS)), micro)
         return self._programs[micro.packed.tokens.shape[1]](*trees, placed)
 

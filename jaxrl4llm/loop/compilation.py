@@ -17,5 +17,5 @@ def enable_compilation_cache() -> None:
     except OSError:
         return  # A read-only home costs only time.
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     compilation_cache.reset_cache()  # JAX looks for a cache only once, and may already have.

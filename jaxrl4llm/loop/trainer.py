@@ -9,6 +9,7 @@ from jax.profiler import TraceAnnotation
 
 from jaxrl4llm.base.collation import collate
 from jaxrl4llm.base.errors import require
+from jaxrl4llm.base.heap import return_freed_memory
 from jaxrl4llm.base.protocols import Arrays, Params, Poll, no_poll
 from jaxrl4llm.base.records import Group, Request, without_rows
 from jaxrl4llm.base.timeline import Timeline
@@ -26,6 +27,7 @@ from jaxrl4llm.plugins.prompter import Setting, WarmUp
 from jaxrl4llm.rollout.schedule import Schedule
 from jaxrl4llm.sharding import hosts
 from jaxrl4llm.sharding.hosts import led
+from jaxrl4llm.sharding.mesh import on_cpu
 from jaxrl4llm.sharding.transfer import mesh_of, stored_on
 from jaxrl4llm.sharding.waiting import meanwhile
 
@@ -165,6 +167,8 @@ class Trainer:
     def _update(self, groups: list[Group], poll: Poll) -> tuple[TrainState, Metrics]:
         shape, seed = self._plan.supply.shape, (self._plan.run.seed, self.step)
         options: dict[str, Any] = {"reference": self._reference, "poll": poll}
+        if on_cpu((decoder := self._plan.origin.model.decoder).mesh) and not decoder.is_tiny:
+            return_freed_memory()
         if not self._streamed:
             return self._learner.update(self.state, collate(groups, shape), seed=seed, **options)
         rest = collate([group for group in groups if group.draw not in self._streamed], shape)
