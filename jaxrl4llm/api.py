@@ -34,7 +34,7 @@ class TrainedRun(Policy):
 
     def __init__(self, model: Model, params: Params, folder: RunFolder) -> None:
         origin = run_origin(folder, None, model.placement, model.decoder.dtype.name)
-        super().__init__(replace(model, folder=folder.model), params, origin)
+        super().__init__(replace(model.quantized(None), folder=folder.model), params, origin)
         self.path: Path = folder.path
         self.metrics = folder.metrics.read()
         self.evaluations = folder.evaluations.read()

@@ -72,8 +72,8 @@ def logp_and_entropy(
     return join(logp), join(entropy)
 
 
-def _product(decoder: Decoder, hidden: jax.Array, chunk: jax.Array) -> jax.Array:
-    logits = project(decoder.mesh, hidden, chunk, jnp.float32)
+def _product(decoder: Decoder, dtype: Any, hidden: jax.Array, chunk: jax.Array) -> jax.Array:
+    logits = project(decoder.mesh, hidden, chunk, dtype)
     return constrain(logits, decoder.mesh, *token_axes(hidden.shape), "tensor")
 
 
@@ -105,7 +105,7 @@ def _forward(
 
         def visit(i: Any, running: Any) -> Any:
             kept, sums = running
-            logits = _product(decoder, hidden[i], chunk)
+            logits = _product(decoder, jnp.float32, hidden[i], chunk)
             scores = _scaled(decoder, logits, ids, asked.temperatures[i])
             peak = scores.max(axis=-1)
             shifted = scores - peak[..., None]
@@ -142,12 +142,16 @@ def _backward(
 
         def visit(i: Any, running: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             peak, log_total, entropy, d_logp, d_entropy = (column[i] for column in columns)
-            again, through_product = jax.vjp(partial(_product, decoder), hidden[i], chunk)
-            logits, temperatures = kept[at, i] if keep else again, asked.temperatures[i]
+            logits = kept[at, i] if keep else _product(decoder, jnp.float32, hidden[i], chunk)
+            temperatures = asked.temperatures[i]
             logp = _scaled(decoder, logits, ids, temperatures) - peak - log_total
             d_scores = jnp.where(ids == asked.targets[i][..., None], d_logp, 0)
             d_scores -= jnp.exp(logp) * (d_logp + d_entropy * (logp + entropy))
-            d_block, d_chunk = through_product(d_scores / temperatures[..., None])
+            # In the type of `hidden`, or a GPU would multiply in float32.
+            _, through_product = jax.vjp(partial(_product, decoder, hidden.dtype), hidden[i], chunk)
+            d_block, d_chunk = through_product(
+                (d_scores / temperatures[..., None]).astype(hidden.dtype)
+            )
             return running[0].at[i].add(d_block), running[1] + d_chunk
 
         return _over_blocks(asked, visit, (d_hidden, jnp.zeros_like(chunk)))

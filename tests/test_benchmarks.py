@@ -26,11 +26,11 @@ def test_ratios_are_taken_within_a_round_and_after_the_first_step():
     assert row == ["trl 1", "6.5 (3 to 10)", "13 (6 to 20)", "4 (3 to 5)", "2", "3", "12"]
 
 
-def test_time_to_a_target_counts_the_first_step_and_shows_a_miss():
+def test_time_to_a_target_counts_the_start_and_the_first_step_and_shows_a_miss():
     ours = [record(5, 1, 1, 1, 1, accuracy=[0.1, 0.5])] * 2
-    peer = [record(20, 20, accuracy=[0.6]), record(20, 20, accuracy=[0.4])]
+    peer = [record(26, 26, accuracy=[0.6]), record(20, 20, accuracy=[0.4])]
     own, other = cells(Workload(1, 2, 8, target=0.5, every=2), {OURS: ours, "trl": peer})
-    assert (own[1], other[3]) == ("8", "5 [1 missed the target]")
+    assert (own[1], other[3]) == ("11", "5 [1 missed the target]")
 
 
 def test_flops_count_every_trip_of_nested_loops_and_agree_with_xla_on_one():

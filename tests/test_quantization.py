@@ -101,6 +101,9 @@ def test_jet_rl_trains_on_what_was_sampled(flags, tmp_path, lora_rank):
     changes = {"lora_rank": lora_rank, "steps": 3, "eval_every": 0}
     run = jaxrl4llm.train("jet_rl", **flags | changes, bindings=SHORT_ROWS, out=tmp_path)
     assert all(step["logp_gap"] < 1e-5 and step["grad_norm"] > 0 for step in run.metrics)
+    if not lora_rank:
+        own, loaded = (p.complete("hi", max_new_tokens=4) for p in (run, jaxrl4llm.load(tmp_path)))
+        assert_trees_close(own.logp, loaded.logp, atol=1e-5)
 
 
 def test_int8_weighs_tokens_for_the_gap_and_is_refused_without_that(flags, tmp_path):

@@ -86,9 +86,11 @@ def test_a_reply_depends_on_its_request_and_not_on_its_slot(policy, completions)
 def test_decoding_narrows_as_replies_end_and_draws_the_same(policy, completions, monkeypatch):
     monkeypatch.setattr("jaxrl4llm.models.decoder._TINY", 0)
     narrowing = sampler_for(policy, slots=27)
-    assert narrowing.engine.sizes.few_slots == 16
-    assert_same_replies(narrowing.complete(REQUESTS), completions)
-    assert_same_replies(narrowing.complete(REQUESTS[6:9:2]), completions[6:9:2])
+    engine = narrowing.engine
+    with mock.patch.object(engine, "_generate", wraps=engine._generate) as generate:
+        assert_same_replies(narrowing.complete(REQUESTS), completions)
+        assert_same_replies(narrowing.complete(REQUESTS[6:9:2]), completions[6:9:2])
+    assert {call.args[0] for call in generate.call_args_list} == {16, 27}
 
 
 def test_eight_devices_sample_what_one_does(model_folder, completions):

@@ -81,6 +81,9 @@ def tuned(peer: str, python: str, job: Job, machine: Machine) -> Job:
         attempt(replace(job, settings=settings))
     if speeds and job.dtype == "float32" and has_bfloat16(machine):
         attempt(replace(speeds[max(speeds)], dtype="bfloat16"))
+    if speeds and peer != "tunix" and has_bfloat16(machine):  # It has no float32 copy anyway.
+        settings = speeds[max(speeds)].settings | {"weights": "bfloat16"}
+        attempt(replace(job, dtype="bfloat16", settings=settings))
     return speeds[max(speeds)] if speeds else job
 
 
@@ -119,7 +122,9 @@ def compare(name: str, options: argparse.Namespace, machine: Machine) -> None:
     print("", *comparison(work, rounds), sep="\n", flush=True)
     if not work.target:  # There, tied groups are skipped.
         gap = max(step["logp_gap"] for record in rounds[OURS] for step in record.steps)
-        print(f"\n{shares(machine, rounds[OURS])} The largest logp_gap is {gap:.2g}.", flush=True)
+        print(f"\nThe largest logp_gap is {gap:.2g}.", flush=True)
+        if not options.recipes:  # They may change what a step reads and computes.
+            print(shares(machine, work, rounds[OURS]), flush=True)
 
 
 def _note(text: str) -> None:

@@ -53,6 +53,10 @@ class Record:
     launched: float = 0
     peak_gib: float = 0
 
+    @property
+    def start_seconds(self) -> float:
+        return float(self.steps[0]["began"] - self.launched)
+
     def begin(self) -> None:
         self.steps.append({"began": time.time()})
 

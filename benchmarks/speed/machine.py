@@ -14,7 +14,10 @@ _TRIALS = 7
 
 
 class Machine(NamedTuple):
-    """`model` is a folder with weights, of which `multiplied` take part in a token's products."""
+    """`model` is a folder with weights, of which `multiplied` take part in a token's products.
+
+    A token leaves `cache_bytes` of keys and values.
+    """
 
     device: str
     model: str
@@ -22,6 +25,7 @@ class Machine(NamedTuple):
     multiplied: int
     in_head: int
     weight_bytes: int
+    cache_bytes: int
     flops: float
     bandwidth: float
 
@@ -57,6 +61,7 @@ def _survey(model: str, dtype: str | None, scratch: Path) -> Machine:
     large, vector = jnp.tile(square, (32 if device.platform == "cpu" else 4, 1)), square[0]
     product = _best_seconds(jax.jit(lambda a, b: contract("ij,jk->ik", a, b)), square, square)
     reading = _best_seconds(jax.jit(lambda a, b: contract("ij,j->i", a, b)), large, vector)
+    c = decoder.config
     multiplied = parameter_count(shapes["layers"]) + shapes["embedding"].size
     return Machine(
         device.device_kind,
@@ -65,6 +70,7 @@ def _survey(model: str, dtype: str | None, scratch: Path) -> Machine:
         multiplied,
         shapes["embedding"].size,
         multiplied * decoder.dtype.itemsize,
+        2 * c.layers * c.kv_heads * c.head_dim * decoder.dtype.itemsize,
         2 * side**3 / product,
         large.nbytes / reading,
     )

@@ -17,10 +17,11 @@ def tokens_per_second(record: Record) -> float:
 
 
 def seconds_to_target(record: Record, work: Workload) -> float | None:
-    """Of all steps up to the first evaluation that reaches it, with the first one's compilation."""
+    """From the command until it is reached, less what happens between steps."""
     for number, accuracy in enumerate(record.accuracy, 1):
         if work.target and accuracy >= work.target:
-            return float(sum(step["seconds"] for step in record.steps[: number * work.every]))
+            steps = record.steps[: number * work.every]
+            return float(record.start_seconds + sum(step["seconds"] for step in steps))
     return None
 
 
@@ -33,10 +34,10 @@ def comparison(work: Workload, rounds: Rounds) -> Iterator[str]:
     names = (
         [f"Seconds to {work.target}", "Steps"] if work.target else ["Tokens/s", "Seconds a step"]
     )
-    names += ["We are faster by", "Peak GiB", "First step starts, s", "And ends, s"]
+    names += ["We are faster by", "Peak host GiB", "First step starts, s", "And ends, s"]
     yield "| Trainer | " + " | ".join(names) + " |\n" + "|---" * (len(names) + 1) + "|"
     for trainer, records in rounds.items():
-        starts = [record.steps[0]["began"] - record.launched for record in records]
+        starts = [record.start_seconds for record in records]
         pairs = zip(map(speed, rounds.get(OURS, ())), map(speed, records), strict=False)
         columns: list[Any] = [
             [seconds_to_target(r, work) if work.target else speed(r) for r in records],
@@ -52,7 +53,7 @@ def comparison(work: Workload, rounds: Rounds) -> Iterator[str]:
         yield f"| {trainer} {records[0].version} | " + " | ".join(map(spread, columns)) + " |"
 
 
-def shares(machine: Machine, records: Sequence[Record]) -> str:
+def shares(machine: Machine, work: Workload, records: Sequence[Record]) -> str:
     """Only products with weights count as work, and a shared beginning only once."""
 
     def forward(record: Record) -> float:
@@ -61,18 +62,26 @@ def shares(machine: Machine, records: Sequence[Record]) -> str:
             tokens * machine.multiplied + prefilled * (machine.multiplied - machine.in_head)
         )
 
-    def percent(work: Any, phase: str, limit: float) -> str:
-        return spread([100 * work(r) / _total(r, phase) / limit for r in records]) + "%"
+    def percent(done: Any, phase: str, limit: float) -> str:
+        return spread([100 * done(r) / _total(r, phase) / limit for r in records]) + "%"
 
     def read(record: Record) -> float:
-        return _total(record, "decode_steps") * machine.weight_bytes
+        return sum(
+            step["decode_steps"] * machine.weight_bytes
+            + step["tokens"] * seen(step) * machine.cache_bytes
+            for step in _timed(record)
+        )
+
+    def seen(step: dict[str, Any]) -> float:
+        """By a drawn token, were all replies equally long. A group reads its prompt once."""
+        return float((step["prefill_tokens"] + step["tokens"] / 2) / work.replies)
 
     return (
         f"Of the matmul limit, our step reaches "
         f"{percent(lambda r: 4 * forward(r), 'seconds', machine.flops)}, the update "
         f"{percent(lambda r: 3 * forward(r), 'update_seconds', machine.flops)} and the rollout "
-        f"{percent(forward, 'rollout_seconds', machine.flops)}. The rollout reads weights at "
-        f"{percent(read, 'rollout_seconds', machine.bandwidth)} of the bandwidth limit."
+        f"{percent(forward, 'rollout_seconds', machine.flops)}. The rollout reads weights and "
+        f"cache at {percent(read, 'rollout_seconds', machine.bandwidth)} of the bandwidth limit."
     )
 
 

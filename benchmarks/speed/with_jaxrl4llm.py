@@ -33,7 +33,8 @@ def command(job: Job, scratch: Path) -> list[str]:
         "eval-every": work.every,
         "out": scratch / "run",
     }
-    bindings = {"Run.shuffle": False, "Sampling.top_k": work.top_k}
+    # A worker process's memory would not be counted.
+    bindings = {"Run.shuffle": False, "Sampling.top_k": work.top_k, "Workers.place": "'thread'"}
     if work.turns > 1:
         flags |= {"env": f"{code}:FollowUps(turns={work.turns})", "max-turns": work.turns}
         bindings["Interaction.max_context"] = 512

@@ -37,7 +37,9 @@ def main() -> None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
         torch.manual_seed(job.seed)
         tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype="float32")
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            job.model, dtype=job.settings.get("weights", "float32")
+        )
         optimizer = torch.optim.AdamW(
             model.to(device).parameters(), work.learning_rate, weight_decay=0, fused=True
         )

@@ -93,7 +93,7 @@ def configure(job: Job, out: str) -> Any:
         transformers_continuous_batching_config={"max_memory_percent": 0.15},
         # The default recomputes layers, which is slower.
         gradient_checkpointing=False,
-        model_init_kwargs={"dtype": torch.float32},
+        model_init_kwargs={"dtype": job.settings.get("weights", "float32")},
         bf16=job.dtype == "bfloat16",
         use_cpu=not torch.cuda.is_available(),
         shuffle_dataset=False,

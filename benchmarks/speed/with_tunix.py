@@ -50,7 +50,9 @@ class Timed(tunix.GRPOLearner):
         key = jax.random.fold_in(jax.random.PRNGKey(self.job.seed), len(self.record.steps))
         self.rl_engine.cluster_config.rollout_config.seed = key
         batch = super()._generate_and_compute_advantage(*arguments, **options)
-        self.record.sampled(int(batch.completion_mask.sum()))
+        # It draws a stop token, as the others do, but leaves that out of the reply.
+        budget = self.job.workload.max_new_tokens
+        self.record.sampled(int(np.minimum(batch.completion_mask.sum(axis=-1) + 1, budget).sum()))
         return batch
 
     def _run_global_step(self, *arguments: Any, **options: Any) -> None:
@@ -133,5 +135,7 @@ def train(job: Job, record: Record) -> None:
 
 
 if __name__ == "__main__":
+    # It keeps compiled programs between runs, as we do.
+    jax.config.update("jax_compilation_cache_dir", str(Path.home() / ".cache/jaxrl4llm/tunix"))
     with assigned(importlib.metadata.version("google-tunix")) as given:
         train(*given)

@@ -1,16 +1,18 @@
-"""Chooses the row of each strand: first fit, largest first, with as little padding as it finds."""
+"""Chooses the row of each strand, largest first, with as little padding as it finds."""
 
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, islice
 
 from jaxrl4llm.base.sizes import ceil_div, round_up
 from jaxrl4llm.learner.strands import Strand, Strands
 
 # How many of the last rows are tried at every length. The others are filled to the longest.
 _SEARCHED_ROWS = 4
+# A piece goes where it shares most, of the first so many rows that have room for it.
+_COMPARED_ROWS = 16
 
 
 @dataclass
@@ -94,8 +96,8 @@ class _Packer:
         replies = sum(len(strand.replies) for strand in piece)
         own = sum(strand.length for strand in piece)
         roomy = (r for r in rows if r.used + own <= r.limit and r.count + replies <= self._replies)
-        offers = [(cost, r) for r in roomy if r.used + (cost := self.cost(r, piece)) <= r.limit]
-        if not offers:
+        fitting = ((cost, r) for r in roomy if r.used + (cost := self.cost(r, piece)) <= r.limit)
+        if not (offers := list(islice(fitting, _COMPARED_ROWS))):
             return False
         cost, row = min(offers, key=lambda offer: offer[0])
         row.used, row.count = row.used + cost, row.count + replies

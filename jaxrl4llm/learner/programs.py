@@ -60,11 +60,12 @@ class Programs:
             *((column.shape[1:], column.dtype) for column in columns),
         )
 
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), batch)
-
         def need(layout: Layout) -> int:
+            # Shapes, since a ladder would keep arrays alive.
+            shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), batch)
+            others = jax.tree.map(_shape_of, trees)
             self._ladders[key] = ladder = Ladder(
-                self._mesh, layout, partial(self._lower, layout, shapes, trees)
+                self._mesh, layout, partial(self._lower, layout, shapes, others)
             )
             return program_bytes(ladder.longest, held)
 
@@ -82,3 +83,7 @@ class Programs:
             micro_shapes(batch, layout, length),
         )
         return self._step.lower(layout, *trees, micro)
+
+
+def _shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=getattr(leaf, "sharding", None))

@@ -62,7 +62,7 @@ def make_plan(
     folder = RunFolder(run.out or _unused_folder(recorded.name))
     folder.check_usable()
     find_needs(run.algorithm)
-    _check_quantization(run)
+    check_quantization(run)
     run, notices = _settle_streaming(run, placement)
     start = max(folder.saved_steps(), default=0)
     earlier = folder.read_manifest() if start or folder.metrics.read() else None
@@ -104,7 +104,7 @@ def _settle_streaming(run: Run, placement: Placement) -> tuple[Run, list[str]]:
     return without, [f"Stream training is off, since {reason}."]
 
 
-def _check_quantization(run: Run) -> None:
+def check_quantization(run: Run) -> None:
     if not run.quantization:
         return
     require(

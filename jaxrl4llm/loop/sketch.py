@@ -11,7 +11,7 @@ from jaxrl4llm.loop.judge import judge_work
 from jaxrl4llm.loop.memory import describe_memory
 from jaxrl4llm.loop.origin import description_of
 from jaxrl4llm.loop.overview import describe_sizes
-from jaxrl4llm.loop.plan import make_plan
+from jaxrl4llm.loop.plan import check_quantization, make_plan
 from jaxrl4llm.loop.sampled import Sampled
 from jaxrl4llm.loop.settings import Recorded, Run
 from jaxrl4llm.loop.sourcing import sampler_sizes
@@ -55,7 +55,9 @@ def _from_shapes(run: Run, devices: Sequence[Any], prompt_tokens: int | None) ->
     def body(name: str, role: str) -> Body:
         return describe_body(description_of(name), placement.of(role), run.dtype)
 
-    model, critics = body(run.model or "", "learner"), run.algorithm.critics
+    check_quantization(run)
+    model = body(run.model or "", "learner").quantized(run.quantization)
+    critics = run.algorithm.critics
     limit, width = model.decoder.config.context_length, model.decoder.config.width
     require(
         prompt + budget <= limit,
