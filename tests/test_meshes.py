@@ -101,7 +101,9 @@ def test_state_shrinks_with_the_mesh_and_logits_are_never_whole(tmp_path):
     arguments = {}
     for mesh in (ONE_DEVICE, "fsdp=2,sequence=2,tensor=2"):
         policy = jaxrl4llm.load(folder, mesh=mesh)
-        trainer, update = update_program(policy, optimizer=optax.adam(0.1), row_length=384)
+        # One CPU keeps a row's logits, unless it is to save memory.
+        updates = {"optimizer": optax.adam(0.1), "row_length": 384, "remat": mesh == ONE_DEVICE}
+        trainer, update = update_program(policy, **updates)
         arguments[mesh] = update.memory_analysis().argument_size_in_bytes
         state = jax.tree.leaves(trainer.init(policy.params))
         held = sum(leaf.addressable_shards[0].data.nbytes for leaf in state)
