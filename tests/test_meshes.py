@@ -95,14 +95,14 @@ def test_experts_that_no_token_chose_are_never_computed(normalized):
     assert_trees_close(with_gradients(ours, poisoned), with_gradients(every_expert, clean), 1e-3)
 
 
-def test_state_shrinks_with_the_mesh_and_logits_are_never_whole(tmp_path):
+def test_state_shrinks_with_the_mesh_and_only_one_cpu_with_room_keeps_whole_logits(tmp_path):
     vocabulary = 4104
     folder = tiny.write_model(tmp_path, vocab_size=vocabulary)
     arguments = {}
-    for mesh in (ONE_DEVICE, "fsdp=2,sequence=2,tensor=2"):
+    sharded = "fsdp=2,sequence=2,tensor=2"
+    for mesh, remat, keeps in [(ONE_DEVICE, False, 1), (ONE_DEVICE, True, 0), (sharded, False, 0)]:
         policy = jaxrl4llm.load(folder, mesh=mesh)
-        # One CPU keeps a row's logits, unless it is to save memory.
-        updates = {"optimizer": optax.adam(0.1), "row_length": 384, "remat": mesh == ONE_DEVICE}
+        updates = {"optimizer": optax.adam(0.1), "row_length": 384, "remat": remat}
         trainer, update = update_program(policy, **updates)
         arguments[mesh] = update.memory_analysis().argument_size_in_bytes
         state = jax.tree.leaves(trainer.init(policy.params))
@@ -112,7 +112,7 @@ def test_state_shrinks_with_the_mesh_and_logits_are_never_whole(tmp_path):
         whole_logits = 384 // shards["sequence"] * vocabulary // shards["tensor"]
         shapes = re.findall(r"f32\[([\d,]+)\]", update.as_text())
         largest = max(np.prod([int(size) for size in shape.split(",")]) for shape in shapes)
-        assert whole_logits / 8 < largest < whole_logits / 2
+        assert largest >= whole_logits if keeps else largest < whole_logits / 2
     assert max(arguments.values()) > 6 * min(arguments.values())
 
 

@@ -21,7 +21,8 @@ def sampler_sizes(run: Run, prompt_length: int, most_episodes: int = 0) -> dict[
     sizes = {"prompt_length": prompt_length, "max_new_tokens": run.sampling.max_new_tokens}
     if schedule:
         replies = schedule.prompts_in_flight(run.prompts) * schedule.samples_in_flight(run.samples)
-        sizes["resumes"] = True
+        # Otherwise no reply outlives an interruption, and the programs are the synchronous ones.
+        sizes["resumes"] = bool(schedule.max_age or schedule.layouts or run.rollout.pools)
     episodes = min(replies, most_episodes)
     return {"replies": episodes or replies, "episodes": episodes, **sizes}
 
