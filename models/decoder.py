@@ -17,7 +17,8 @@ from jaxrl4llm.models.config import DecoderConfig
 from jaxrl4llm.models.experts import mixture
 from jaxrl4llm.models.products import COSTLY, project
 from jaxrl4llm.models.quantization import FP8, Quantization, with_rounded_cache
-from jaxrl4llm.models.rope import Rotation, rotate, rotation
+from jaxrl4llm.models.rope import Rotation, rotate, rotation, stored_rotation
+from jaxrl4llm.sharding.mesh import on_one_cpu
 from jaxrl4llm.sharding.rules import ROWS, constrain, token_axes
 
 _initial = nn.initializers.normal(0.02)
@@ -191,9 +192,11 @@ class Decoder:
         input, and computes the rest again.
         """
         c, layers = self.config, params["layers"]
-        ropes = [rotation(positions, rope, c.head_dim) for rope in (c.sliding_rope, c.rope)]
+        unrolled = isinstance(layers, list)
+        turn = stored_rotation if unrolled and on_one_cpu(self.mesh) else rotation
+        ropes = [turn(positions, rope, c.head_dim) for rope in (c.sliding_rope, c.rope)]
 
-        simulated = None if isinstance(layers, list) else self.quantization
+        simulated = None if unrolled else self.quantization
         if simulated and simulated.cache:
             attend = with_rounded_cache(attend)
 
@@ -209,7 +212,7 @@ class Decoder:
             return block.apply({"params": weights}, x, rope, attend, cache, window)
 
         x = embeddings * c.width**0.5 if c.style.scaled_embeddings else embeddings
-        if isinstance(layers, list):
+        if unrolled:
             cache = list(cache or [None] * len(layers))
             traced_once = jax.jit(layer)
             for index, weights in enumerate(layers):

@@ -16,6 +16,17 @@ def rotation(positions: jax.Array, rope: Rope, head_dim: int) -> Rotation:
     return jnp.cos(angles), jnp.sin(angles)
 
 
+def stored_rotation(positions: jax.Array, rope: Rope, head_dim: int) -> Rotation:
+    """`rotation` behind a branch, without which a CPU computes it anew in each unrolled layer."""
+    shape = (*positions.shape, 2, head_dim // 2)
+    turned: Rotation = jax.lax.cond(
+        positions.any(),
+        lambda: rotation(positions, rope, head_dim),
+        lambda: (jnp.ones(shape, jnp.float32), jnp.zeros(shape, jnp.float32)),
+    )
+    return turned
+
+
 def rotate(heads: jax.Array, by: Rotation) -> jax.Array:
     """Rotates `[B, T, ..., d]` in float32."""
     cos, sin = (jnp.expand_dims(part, range(2, heads.ndim - 1)) for part in by)

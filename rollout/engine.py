@@ -19,7 +19,8 @@ from jaxrl4llm.rollout.results import ResultTokens
 from jaxrl4llm.rollout.sampling import Settings, draw, goes_on, settings_for
 from jaxrl4llm.rollout.sizing import EngineSizes
 from jaxrl4llm.rollout.weights import copy_for_sampling, sampler_weights
-from jaxrl4llm.sharding.room import bytes_per_device, compile_together, program_bytes
+from jaxrl4llm.sharding.compiler import compile_together
+from jaxrl4llm.sharding.room import bytes_per_device, program_bytes
 from jaxrl4llm.sharding.rules import SLOTS, fitted, replicated, with_shardings
 from jaxrl4llm.sharding.waiting import paced
 

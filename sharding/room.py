@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -96,13 +95,6 @@ class Room:
 def bytes_per_device(shapes: Any) -> int:
     leaves = jax.tree.leaves(shapes)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-
-
-def compile_together(*lowerings: Callable[[], Any]) -> list[Any]:
-    """Each compiles while the next is traced. Compiling launches nothing on a device."""
-    with ThreadPoolExecutor() as compilers:
-        jobs = [compilers.submit(lower().compile) for lower in lowerings]
-    return [job.result() for job in jobs]
 
 
 def program_bytes(compiled: Any, held: Any = None) -> int:

@@ -17,6 +17,7 @@ from jaxrl4llm.learner.packing import pack
 from jaxrl4llm.learner.programs import Ladder, Layouts, Programs
 from jaxrl4llm.learner.steps import Join, Objective, Weights
 from jaxrl4llm.learner.tally import Tally
+from jaxrl4llm.sharding.compiler import learner_options
 from jaxrl4llm.sharding.room import Room, program_bytes
 from jaxrl4llm.sharding.rules import param_shardings, placed_shapes, replicated
 from jaxrl4llm.sharding.waiting import fetch, paced
@@ -59,14 +60,14 @@ class Descent:
         self._phase, self._mesh, self._room, self._layouts = phase, mesh, room, layouts
         self._init = jax.jit(initial, out_shardings=placed)
         self._zeros = jax.jit(partial(jax.tree.map, jnp.zeros_like), out_shardings=placed.params)
-        accumulate = jax.jit(
+        jit_step = partial(jax.jit, static_argnums=0, compiler_options=learner_options(mesh))
+        accumulate = jit_step(
             partial(steps.accumulate, objective, join),
-            static_argnums=0,
             donate_argnums=2,
             out_shardings=(placed.params, whole),
         )
         self._accumulate = Programs(phase, accumulate, mesh, room)
-        measure = jax.jit(objective, static_argnums=0, out_shardings=whole)
+        measure = jit_step(objective, out_shardings=whole)
         self._measure = Programs("measuring the loss", measure, mesh, room)
         self._scale = jax.jit(optax.tree.scale, donate_argnums=1, out_shardings=placed.params)
         self._apply = jax.jit(

@@ -16,6 +16,7 @@ from jaxrl4llm.learner.packing import pack
 from jaxrl4llm.learner.programs import Ladder, Layouts, Programs
 from jaxrl4llm.learner.scoring import score
 from jaxrl4llm.models.decoder import Decoder
+from jaxrl4llm.sharding.compiler import learner_options
 from jaxrl4llm.sharding.room import Room
 from jaxrl4llm.sharding.rules import placed_shapes, replicated
 from jaxrl4llm.sharding.transfer import stored_on
@@ -28,12 +29,14 @@ class Pass:
     def __init__(
         self, phase: str, mesh: Mesh, room: Room, function: Callable[..., Any], layouts: Layouts
     ) -> None:
-        jitted = jax.jit(function, static_argnums=0, out_shardings=replicated(mesh))
-        self._programs, self._layouts, self._mesh = (
-            Programs(phase, jitted, mesh, room),
-            layouts,
-            mesh,
+        jitted = jax.jit(
+            function,
+            static_argnums=0,
+            out_shardings=replicated(mesh),
+            compiler_options=learner_options(mesh),
         )
+        self._programs = Programs(phase, jitted, mesh, room)
+        self._layouts, self._mesh = layouts, mesh
 
     def prepare(self, params: Params, batch: Batch) -> Ladder:
         # A forward pass is too cheap to earn a compilation for every length, and keeps nothing.

@@ -10,7 +10,8 @@ from jax.sharding import Mesh
 from jaxrl4llm.base.batch import Batch
 from jaxrl4llm.base.heap import return_freed_memory
 from jaxrl4llm.learner.packing import Layout, MicroBatch, micro_shapes
-from jaxrl4llm.sharding.room import Room, bytes_per_device, compile_together, program_bytes
+from jaxrl4llm.sharding.compiler import compile_together
+from jaxrl4llm.sharding.room import Room, bytes_per_device, program_bytes
 from jaxrl4llm.sharding.rules import ROWS, fitted
 from jaxrl4llm.sharding.transfer import from_host
 

@@ -1,0 +1,33 @@
+"""What is done to steer XLA changes no result, and needs no particular XLA."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+
+from jaxrl4llm.models.config import Rope
+from jaxrl4llm.models.rope import stored_rotation
+from jaxrl4llm.sharding import compiler
+
+
+@pytest.mark.parametrize("positions", [[[0, 0]], [[0, 7]], [[300], [1]]])
+def test_a_stored_rotation_follows_the_formula(positions):
+    turn = jax.jit(stored_rotation, static_argnums=(1, 2))
+    cos, sin = turn(np.array(positions), Rope(rope_theta=100.0), 8)
+    angles = np.array(positions)[..., None, None] * 100.0 ** (-np.arange(4) / 4) * [[-1], [1]]
+    np.testing.assert_allclose(cos + 1j * sin, np.exp(1j * angles), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        (compiler._PRODUCTS_ALONE, True),
+        ({"xla_cpu_option_since_removed": True}, False),
+        ({"xla_cpu_experimental_ynn_fusion_type": "SINCE_RENAMED"}, False),
+    ],
+)
+def test_an_option_that_xla_refuses_is_left_out(monkeypatch, options, kept):
+    monkeypatch.setattr(compiler, "_PRODUCTS_ALONE", options)
+    monkeypatch.setattr(compiler, "_is_understood", compiler._is_understood.__wrapped__)
+    mesh = Mesh(np.array(jax.devices("cpu")[:1]), ("data",))
+    assert compiler.learner_options(mesh) == (options if kept else {})
