@@ -12,7 +12,9 @@ from jaxrl4llm.sharding.mesh import on_cpu
 
 # By default XLA also hands YNNPACK the operations around a product. For products of many rows that
 # is a tenth slower than XLA's own code; decoding is faster for it.
-_PRODUCTS_ALONE = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+_PRODUCTS_ALONE: dict[str, Any] = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+}
 
 
 def learner_options(mesh: Mesh) -> dict[str, Any]:
