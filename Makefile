@@ -18,7 +18,7 @@ demo: $(VENV)/installed
 	$(BIN)/jaxrl4llm train quickstart $(ARGS)
 
 test: lint $(VENV)/tokenizers-0
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --ignore tests/integration
+	$(BIN)/pytest -q -rsfE -n auto --maxprocesses 4 --dist worksteal --ignore tests/integration
 	PYTHONPATH=$(VENV)/tokenizers-0 $(BIN)/pytest -q tests/test_tokenizer.py
 
 # Several hosts, object storage, JetStream, GEM and the TPU compiler. None may reach a network.

@@ -91,6 +91,11 @@ def _download(name: str, patterns: tuple[str, ...], revision: str | None) -> Pat
         ) from error
     except (errors.HfHubHTTPError, errors.HFValidationError, OSError) as error:
         reason = str(error).strip().splitlines()[0]
+        if name in _TESTED:
+            raise UsageError(
+                f"the hub did not supply {name!r} ({reason}); try again, check the network and "
+                "HF_ENDPOINT, or give a folder that holds the model."
+            ) from error
         advice = f"It is no folder, and the hub did not supply it ({reason})"
         raise unknown("model", name, [*_TESTED, *_folders_beside(Path(name))], advice) from error
 

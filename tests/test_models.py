@@ -76,12 +76,13 @@ def test_a_token_that_only_the_tokenizer_has_is_refused(tmp_path):
 
 
 def test_the_real_model_matches_transformers():
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import snapshot_download
 
+    # The whole model, since a mirror may have one file and lack the rest, or their listing.
     try:
-        hf_hub_download(REAL_MODEL, "config.json")
+        snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"])
     except Exception as error:
-        pytest.skip(f"the hub cannot be reached: {error}")
+        pytest.skip(f"the hub does not supply the model: {error}")
     check_against_transformers(jaxrl4llm.load(REAL_MODEL, mesh=ONE_DEVICE), STORED[REAL_MODEL])
 
 
