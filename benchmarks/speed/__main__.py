@@ -65,12 +65,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def tuned(peer: str, python: str, job: Job, machine: Machine) -> Job:
-    """The fastest of the peer's settings, and then of the types that the machine has."""
+def tuned(peer: str, python: str, job: Job, machine: Machine, dtype: str | None) -> Job:
+    """The fastest of the peer's settings, and then of the types that the machine has.
+
+    If `dtype` was asked for, the other types' speeds are only printed.
+    """
+    steps = 2 if peer == "tunix" else 1  # The others compile nothing.
     speeds: dict[float, Job] = {}
 
     def attempt(candidate: Job) -> None:
-        short = replace(candidate, rows=job.rows[: 2 * job.workload.prompts])
+        short = replace(candidate, rows=job.rows[: steps * job.workload.prompts])
         try:
             speeds[speed := tokens_per_second(run(peer, python, short))] = candidate
             _note(f"{peer} with {candidate.settings} in {candidate.dtype}: {speed:.1f} tokens/s")
@@ -84,7 +88,8 @@ def tuned(peer: str, python: str, job: Job, machine: Machine) -> Job:
     if speeds and peer != "tunix" and has_bfloat16(machine):  # It has no float32 copy anyway.
         settings = speeds[max(speeds)].settings | {"weights": "bfloat16"}
         attempt(replace(job, dtype="bfloat16", settings=settings))
-    return speeds[max(speeds)] if speeds else job
+    allowed = [speed for speed, one in speeds.items() if dtype in (None, one.dtype)]
+    return speeds[max(allowed)] if allowed else job
 
 
 def compare(name: str, options: argparse.Namespace, machine: Machine) -> None:
@@ -102,7 +107,8 @@ def compare(name: str, options: argparse.Namespace, machine: Machine) -> None:
             continue
         changes = _FOR_LONG_PROMPTS[peer] if name == "long_prompts" else {}
         job = replace(ours, settings=SETTINGS[peer][0] | changes)
-        jobs[peer] = tuned(peer, options.pythons[peer], job, machine) if options.tune else job
+        python = options.pythons[peer]
+        jobs[peer] = tuned(peer, python, job, machine, options.dtype) if options.tune else job
         print(f"{peer} has {jobs[peer].settings}, in {jobs[peer].dtype}.")
     rounds: dict[str, list[Record]] = {trainer: [] for trainer in jobs}
     for seed in range(options.rounds):

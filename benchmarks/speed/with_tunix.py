@@ -63,7 +63,8 @@ class Timed(tunix.GRPOLearner):
             raise TargetReached
 
     def _accuracy(self) -> float:
-        greedy = dataclasses.replace(self.rl_engine.cluster_config.rollout_config, top_k=1)
+        training = self.rl_engine.cluster_config.rollout_config
+        greedy = dataclasses.replace(training, top_k=1, seed=None)  # Sampling consumed the key.
         texts = self.rl_engine.rollout.generate(self.held_out, greedy).text
         answers = [row["answer"] for row in self.job.held_out]
         return float(np.mean(list(map(workloads.is_right, texts, answers))))
