@@ -17,7 +17,7 @@ One = str | Callable[..., Any]
 Reward = One | Sequence[One | tuple[float, One]]
 
 _TERM = re.compile(
-    r"\s*(?:(?P<weight>[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*\*\s*)?"
+    r"\s*+(?:(?P<weight>[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?)\s*\*\s*)?"
     rf"(?P<name>https?://[^\s(]+|(?:{'|'.join(rewards.__all__)})(?=\s*(?:[(+]|$)|\s+-)"
     r"|(?:(?!\s[-+]\s).)+?\.py:\w+|[^\s(+]+)\s*"
 )
