@@ -12,7 +12,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 OFFLINE := unshare --net $(if $(filter 0,$(shell id -u)),,--map-root-user) \
 	sh -c 'ip link set lo up && exec "$$@"' sh env PYTHONPATH=$(abspath $(VENV))/libtpu:$(abspath $(VENV))/gem
 
-.PHONY: demo test test-integration lint format parity bench compare fits
+.PHONY: demo test test-integration lint format parity bench compare fits soak fuzz
 
 demo: $(VENV)/installed
 	$(BIN)/jaxrl4llm train quickstart $(ARGS)
@@ -21,7 +21,7 @@ test: lint $(VENV)/tokenizers-0
 	$(BIN)/pytest -q -rsfE -n auto --maxprocesses 4 --dist worksteal --ignore tests/integration
 	PYTHONPATH=$(VENV)/tokenizers-0 $(BIN)/pytest -q tests/test_tokenizer.py
 
-# Several hosts, object storage, JetStream, GEM and the TPU compiler. None may reach a network.
+# Other processes, servers and packages. None may reach a network.
 test-integration: $(VENV)/installed-jetstream $(VENV)/gem
 	@$(MAKE) $(VENV)/libtpu || echo 'WARNING: libtpu did not install, so its tests are skipped.'
 	$(OFFLINE) $(BIN)/pytest -q -rsfE -n auto --maxprocesses 4 --dist loadfile tests/integration
@@ -42,6 +42,12 @@ parity: $(VENV)/installed $(TORCH_VENV)/installed
 bench: $(VENV)/installed $(TORCH_VENV)/installed $(TUNIX_VENV)/installed
 	$(BIN)/python -m benchmarks.speed $(ARGS) --data '$(DATA)' \
 		--trl $(TORCH_VENV)/bin/python --tunix $(TUNIX_VENV)/bin/python
+
+soak: $(VENV)/installed-dev
+	JAX_PLATFORMS=cpu $(BIN)/python -m tests.soak $(ARGS)
+
+fuzz: $(VENV)/installed-dev
+	FUZZ_CASES=5000 $(BIN)/pytest -q -n auto tests/test_fuzzing.py
 
 compare: $(VENV)/installed-dev
 	$(BIN)/python -m experiments.compare $(ARGS)

@@ -1,6 +1,7 @@
 """Writes a complete Hugging Face folder, or a PEFT adapter."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from jaxrl4llm.base.errors import UsageError, require, unknown
@@ -119,12 +121,30 @@ def _appearing(target: Path) -> Iterator[Path]:
         return
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
+        _remove_leftovers(target)
         yield partial
         partial.replace(target)
-    except OSError as error:
-        raise UsageError(f"cannot write {target}: {error}. Choose another place.") from error
+    except (OSError, SafetensorError) as error:
+        fix = "Make room, or choose another place."
+        raise UsageError(f"cannot write {target}: {error}. {fix}") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _remove_leftovers(target: Path) -> None:
+    """Of exports to the same place that were killed. A container may give each the same number."""
+    for entry in entries(target.parent):
+        found = re.fullmatch(rf"\.{re.escape(target.name)}\.([0-9]{{1,8}})\.partial", entry.name)
+        if found and (int(found[1]) == os.getpid() or not _is_running(int(found[1]))):
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+def _is_running(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
 
 
 def _write_settings(model: Model, folder: Path, dtype: str) -> None:
