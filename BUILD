@@ -6,7 +6,7 @@ py_library(
     name = "library",
     # The links in jaxrl4llm/ bring in models/, sharding/, rollout/ and configs/.
     srcs = glob(["jaxrl4llm/**/*.py"]),
-    data = glob(["jaxrl4llm/configs/**/*.gin"]),
+    data = glob(["jaxrl4llm/configs/**/*.gin", "jaxrl4llm/reporting/page.*"]),
     visibility = ["//visibility:public"],
 )
 

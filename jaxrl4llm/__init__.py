@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from jaxrl4llm.learner.learner import Learner
     from jaxrl4llm.learner.settings import Updates
     from jaxrl4llm.loop.policy import Policy, load
+    from jaxrl4llm.reporting.live import LiveCurves
+    from jaxrl4llm.reporting.page import report
     from jaxrl4llm.rewards.workers import Workers
     from jaxrl4llm.rollout.jetstream.foreign import foreign_engine
     from jaxrl4llm.rollout.scheduler import Sampler
@@ -41,6 +43,7 @@ __all__ = [
     "Group",
     "Interaction",
     "Learner",
+    "LiveCurves",
     "Policy",
     "Request",
     "Rollout",
@@ -59,6 +62,7 @@ __all__ = [
     "foreign_engine",
     "load",
     "register",
+    "report",
     "train",
 ]
 
@@ -73,6 +77,8 @@ _HOMES = {
     "learner.learner": "Learner",
     "learner.settings": "Updates",
     "loop.policy": "Policy load",
+    "reporting.live": "LiveCurves",
+    "reporting.page": "report",
     "rewards.workers": "Workers",
     "rollout.jetstream.foreign": "foreign_engine",
     "rollout.scheduler": "Sampler",

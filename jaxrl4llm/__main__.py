@@ -11,7 +11,14 @@ from jaxrl4llm.cli.main import main
 def start() -> int:
     if sys.argv[1:2] == ["train"]:
         _restart_with_huge_pages()
+    sys.unraisablehook = _unless_a_late_write
     return main()
+
+
+def _unless_a_late_write(unraisable: "sys.UnraisableHookArgs") -> None:
+    """When a save fails, each of TensorStore's other writes reports to a loop that has gone."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
 def _restart_with_huge_pages() -> None:

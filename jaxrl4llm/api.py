@@ -12,6 +12,7 @@ from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.checkpoint.folder import RunFolder
 from jaxrl4llm.config.build import build_run
 from jaxrl4llm.loop.compilation import enable_compilation_cache
+from jaxrl4llm.loop.loggers import OnLog
 from jaxrl4llm.loop.origin import run_origin
 from jaxrl4llm.loop.overview import rehearse
 from jaxrl4llm.loop.plan import Plan, make_plan
@@ -44,13 +45,18 @@ class TrainedRun(Policy):
 
 
 def train(
-    *recipes: str | os.PathLike[str], bindings: str | Sequence[str] = (), **flags: Any
+    *recipes: str | os.PathLike[str],
+    bindings: str | Sequence[str] = (),
+    on_log: OnLog | None = None,
+    **flags: Any,
 ) -> TrainedRun:
     """Trains, or resumes the run in `out`. It clears gin's global bindings.
 
     Args:
         *recipes: Shipped names or paths to gin files, layered left to right.
         bindings: Any other settings, as in `["ppo_clip.clip_high = 0.28"]`.
+        on_log: Called after each step and evaluation with the step, and numbers by names such as
+            `train/reward`. If it has a method `close`, that is called at the end.
         **flags: The command's flags, as in `max_new_tokens=64`. `data` and `eval_data` may also
             be rows, `reward` a function, and `executor` runs the rewards.
 
@@ -61,7 +67,7 @@ def train(
     with _planned(recipes, flags, bindings) as plan:
         from jaxrl4llm.loop.loop import execute  # Orbax is slow to import; mistakes come first.
 
-        return TrainedRun(plan.origin.model, execute(plan), plan.folder)
+        return TrainedRun(plan.origin.model, execute(plan, on_log), plan.folder)
 
 
 def check(

@@ -170,7 +170,7 @@ class Tokenizer:
             names = {"tools": None, **self._special, **self.chat.arguments}
             names |= {name: value for name, value in given.items() if value is not None}
             return self._template.render(messages=messages, add_generation_prompt=ask, **names)
-        except (jinja2.TemplateError, TypeError) as error:
+        except (jinja2.TemplateError, TypeError, ArithmeticError, RecursionError) as error:
             raise UsageError(f"the model's chat template refuses the prompt: {error}") from error
 
     def _encode_later(self, text: str) -> tuple[int, ...]:

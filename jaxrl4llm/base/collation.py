@@ -43,9 +43,7 @@ class _Row(NamedTuple):
 
 def collate(groups: Sequence[Group], shape: BatchShape = BatchShape()) -> Batch:
     """Lays out the groups that were kept. Each turn is a row, and filler if it has no reward."""
-    kept = [group for group in groups if group.kept]
-    shown = [Group(group.task, (group.demonstration,)) for group in kept if group.demonstration]
-    rows = _rows(kept + shown, shape)
+    rows = _rows(groups, shape)
     require(rows, "there are no episodes to collate; pass at least one group with a reply.")
     replies = [row.reply for row in rows]
     requests = [reply.request for reply in replies]
@@ -74,6 +72,11 @@ def collate(groups: Sequence[Group], shape: BatchShape = BatchShape()) -> Batch:
     )
 
 
+def replies_in(groups: Sequence[Group]) -> list[Completion]:
+    """In the order of their batch's rows."""
+    return [row.reply for row in _rows(groups, BatchShape())]
+
+
 def shape_for(groups: Sequence[Group], count: int) -> BatchShape:
     """A shape that holds any `count` of the groups."""
     replies = [turn.completion for group in groups for turn in group.turns]
@@ -85,7 +88,9 @@ def shape_for(groups: Sequence[Group], count: int) -> BatchShape:
     )
 
 
-def _rows(groups: Sequence[Group], shape: BatchShape) -> list[_Row]:
+def _rows(offered: Sequence[Group], shape: BatchShape) -> list[_Row]:
+    groups = [group for group in offered if group.kept]
+    groups += [Group(group.task, (group.demonstration,)) for group in groups if group.demonstration]
     episodes = [(g, episode) for g, group in enumerate(groups) for episode in group.trajectories]
     scored = [episode.reward is not None for _, episode in episodes]
     rows = [

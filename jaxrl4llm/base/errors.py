@@ -1,6 +1,7 @@
 """The kinds of failure that are reported without a traceback."""
 
 import difflib
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -38,6 +39,12 @@ def describe_error(error: BaseException) -> str:
     ]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {error}{place}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """XLA's errors have their kind in the text. TensorStore gives a full disk the same one."""
+    from_xla = re.match(r"(?is)RESOURCE_EXHAUSTED.*(of memory|allocat)", str(error))
+    return isinstance(error, MemoryError) or bool(from_xla)
 
 
 def unknown(kind: str, name: str, choices: Iterable[str], advice: str = "") -> UsageError:

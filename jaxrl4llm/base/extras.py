@@ -11,6 +11,17 @@ from typing import Any
 from jaxrl4llm.base.errors import UsageError
 
 
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        package = module.partition(".")[0]
+        raise UsageError(
+            f"this needs another package ({error}); run `pip install {package}`, or install "
+            f"jaxrl4llm with its extra `{extra}`."
+        ) from error
+
+
 def import_reasoning_gym() -> Any:
     try:
         with redirect_stdout(sys.stderr):

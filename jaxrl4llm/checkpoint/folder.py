@@ -3,7 +3,7 @@
 import fcntl
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -31,6 +31,7 @@ FORMAT_VERSION = 1
 # Orbax writes it last. In a bucket, or a copy of one, nothing else tells a whole checkpoint.
 COMMIT = "commit_success.txt"
 _LOCK = ".lock"
+_SAMPLES = {False: "samples", True: "eval_samples"}
 
 
 class RunFolder:
@@ -53,7 +54,8 @@ class RunFolder:
         self.tensorboard = place / "tensorboard"
         self.timeline = place / "timeline.json"
         self.profile = place / "profile"
-        self._samples = place / "samples"
+        self.report = place / "report.html"
+        self._logged_in = place
 
     @cached_property
     def model(self) -> Path:
@@ -71,6 +73,7 @@ class RunFolder:
     def check_usable(self) -> None:
         """Refuses a place that holds someone's other files."""
         if self.exists:
+            self.read_manifest()
             self._check_copied_whole()
             return
         with reaching(self.path):
@@ -93,6 +96,10 @@ class RunFolder:
 
     def read_manifest(self) -> dict[str, Any]:
         manifest = read_json(self._manifest)
+        require(
+            manifest.keys() >= {"format_version", "versions"},
+            f"{self.path} is not a run folder: its run.json is another program's. Choose another.",
+        )
         require(
             manifest.get("format_version") == FORMAT_VERSION,
             f"{self.path} has format version {manifest.get('format_version')}, but this release "
@@ -157,9 +164,15 @@ class RunFolder:
                 with suppress(OSError):
                     fcntl.flock(lock, fcntl.LOCK_UN)
 
-    def write_samples(self, step: int, episodes: Iterable[Mapping[str, Any]]) -> None:
-        self._samples.mkdir(exist_ok=True)
-        write_text(self._samples / f"{step:06d}.jsonl", to_lines(episodes))
+    def write_samples(
+        self, step: int, episodes: Sequence[Mapping[str, Any]], held_out: bool = False
+    ) -> None:
+        if episodes:
+            (folder := self._logged_in / _SAMPLES[held_out]).mkdir(exist_ok=True)
+            write_text(folder / f"{step:06d}.jsonl", to_lines(episodes))
+
+    def read_samples(self, step: int, held_out: bool = False) -> list[dict[str, Any]]:
+        return StepLog(self.path / _SAMPLES[held_out] / f"{step:06d}.jsonl").read()
 
     def write_fitted(self, name: str, arrays: Arrays) -> None:
         write_archive(self.fitted / f"{name}.npz", arrays)
@@ -173,7 +186,8 @@ class RunFolder:
         self.evaluations.rewind(step)
         stale = [
             file
-            for file in entries(self.path / self._samples.name)
+            for name in _SAMPLES.values()
+            for file in entries(self.path / name)
             if file.suffix == ".jsonl" and file.stem.isdecimal() and int(file.stem) > step
         ]
         if step < 0:

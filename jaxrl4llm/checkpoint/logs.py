@@ -46,6 +46,11 @@ def to_lines(records: Iterable[Mapping[str, Any]]) -> str:
     return "".join(json.dumps(_finite(record), default=str) + "\n" for record in records)
 
 
+def as_logged(value: Any) -> Any:
+    """What would be read back."""
+    return json.loads(json.dumps(_finite(value), default=str))
+
+
 def _finite(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}

@@ -65,7 +65,7 @@ class Mirror:
         def send_one(file: Path) -> None:
             name = file.relative_to(self._local)
             write_object(self._remote / str(name), file.read_bytes())
-            if name.parts[0] == "samples":  # They are written once, and would fill the disk.
+            if name.parts[0].endswith("samples"):  # They are written once, and would fill the disk.
                 file.unlink()
             else:
                 self._sent[file] = changed[file]

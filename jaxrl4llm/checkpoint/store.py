@@ -1,5 +1,7 @@
 """Orbax checkpoints: asynchronous, atomic and pruned."""
 
+import errno
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +11,7 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
-from jaxrl4llm.base.errors import UsageError
+from jaxrl4llm.base.errors import UsageError, is_out_of_memory
 from jaxrl4llm.base.places import in_bucket
 from jaxrl4llm.base.transfer import remove_folder
 from jaxrl4llm.checkpoint.folder import COMMIT, RunFolder
@@ -97,7 +99,7 @@ class Checkpoints:
             remote = in_bucket(self._folder.path)
             fix = "Restore access to the bucket" if remote else "Make room or repair the disk"
             raise OSError(
-                f"cannot save a checkpoint in {self._folder.checkpoints}: {error!s:.300}\n"
+                f"cannot save a checkpoint in {self._folder.checkpoints}: {_reason(error)}\n"
                 f"Earlier checkpoints are intact. {fix}, then resume."
             ) from error
 
@@ -105,21 +107,39 @@ class Checkpoints:
 def read_tree(path: Path, shapes: Any) -> Any:
     """Restores arrays to the shardings in `shapes`, whatever devices wrote them."""
     args = ocp.args.PyTreeRestore(shapes, ocp.checkpoint_utils.construct_restore_args(shapes))
-    try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            return checkpointer.restore(path, args=args)
-    except Exception as error:  # Orbax raises the bare class for a damaged array.
-        raise UsageError(
-            f"cannot restore {path}: {error!s:.300}\nIf the checkpoint is damaged, move it out "
-            "of the folder, and the one before it will be used."
-        ) from error
+    with _restoring(path), ocp.PyTreeCheckpointer() as checkpointer:
+        return checkpointer.restore(path, args=args)
 
 
 def read_progress(checkpoint: Path) -> dict[str, Any]:
-    with ocp.Checkpointer(ocp.JsonCheckpointHandler()) as checkpointer:
+    with _restoring(checkpoint), ocp.Checkpointer(ocp.JsonCheckpointHandler()) as checkpointer:
         return dict(checkpointer.restore(checkpoint / "progress"))
 
 
 def write_tree(path: Path, tree: Any) -> None:
-    with ocp.PyTreeCheckpointer() as checkpointer:
-        checkpointer.save(path, tree, force=True)
+    try:
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            checkpointer.save(path, tree, force=True)
+    except ValueError as error:  # It is TensorStore's class for a disk's failures.
+        raise OSError(
+            f"cannot write {path}: {_reason(error)}\nMake room, and run again."
+        ) from error
+
+
+def _reason(error: Exception) -> str:
+    """TensorStore names a full disk only after several paths."""
+    full = os.strerror(errno.ENOSPC)
+    return f"{full}." if full in str(error) else f"{error!s:.300}"
+
+
+@contextmanager
+def _restoring(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax raises the bare class for a damaged array.
+        if is_out_of_memory(error):
+            raise
+        raise UsageError(
+            f"cannot restore {path}: {error!s:.300}\nIf the checkpoint is damaged, move it out "
+            "of the folder, and the one before it will be used."
+        ) from error

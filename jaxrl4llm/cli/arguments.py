@@ -173,6 +173,12 @@ def _export(parser: _Parser) -> None:
     parser.add("--adapter", action="store_true", help="of a LoRA run, only a PEFT adapter")
 
 
+def _report(parser: _Parser) -> None:
+    parser.add("runs", nargs="+", metavar="RUN", help="run folders")
+    help = "by default report.html: in the run's folder, or for several runs in this one"
+    parser.add("--out", metavar="FILE", help=help)
+
+
 _COMMANDS: dict[str, tuple[Callable[..., None], Callable[[_Parser], None]]] = {
     "train": (commands.train, _train),
     "check": (commands.check, _check),
@@ -185,5 +191,6 @@ _COMMANDS: dict[str, tuple[Callable[..., None], Callable[[_Parser], None]]] = {
     "pool": (commands.pool, _pool),
     "simulate": (commands.simulate, _simulate),
     "export": (commands.export, _export),
+    "report": (commands.report, _report),
     "recipes": (commands.recipes, lambda parser: None),
 }

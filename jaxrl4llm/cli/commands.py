@@ -28,6 +28,7 @@ def train(recipes: list[str], **flags: Any) -> None:
             ends = (f"{r[name]:.3f} at step {r['step']}" for r in (scored[0], scored[-1]))
             print(f"Held-out {name}: {', '.join(ends)}")
     print(printable(f"Run folder: {run.path}"))
+    print(printable(f"Curves and samples: {run.path / 'report.html'}"), file=sys.stderr)
     hint = f"Try it: jaxrl4llm generate {shlex.quote(str(run.path))} --prompt '...'"
     print(printable(hint), file=sys.stderr)
 
@@ -146,6 +147,11 @@ def simulate(recipes: Sequence[str] = (), as_json: bool = False, **options: Any)
 def export(model: str, folder: str, **options: Any) -> None:
     """Write a complete Hugging Face folder, or a PEFT adapter."""
     print(printable(str(jaxrl4llm.load(model).export(folder, **options))))
+
+
+def report(runs: list[str], **options: Any) -> None:
+    """Write a page of curves and samples. Several runs are compared."""
+    print(printable(str(jaxrl4llm.report(*runs, **options))))
 
 
 def recipes() -> None:

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jaxrl4llm.base.errors import HostFailed, RunFailed, UsageError
+from jaxrl4llm.base.errors import HostFailed, RunFailed, UsageError, is_out_of_memory
 from jaxrl4llm.base.text import printable
 from jaxrl4llm.cli.arguments import parse
 
@@ -21,8 +21,8 @@ class _Warnings(logging.Formatter):
 def main(argv: Sequence[str] | None = None) -> int:
     (handler := logging.StreamHandler()).setFormatter(_Warnings())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
-    # Orbax's warnings are about its own internals.
-    logging.getLogger("absl").setLevel(logging.ERROR)
+    # Orbax's warnings are about its own internals, and the errors that it logs it also raises.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     try:
         command, arguments = parse(sys.argv[1:] if argv is None else argv)
         command(**arguments)
@@ -30,18 +30,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As when piped into `head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (UsageError, RunFailed, OSError, HostFailed) as error:
-        print(printable(f"error: {error}"), file=sys.stderr)
-        if isinstance(error, OSError | HostFailed) and _among_hosts():
+    except (UsageError, RunFailed, OSError, MemoryError, HostFailed) as error:
+        print(printable(f"error: {str(error) or 'out of memory.'}"), file=sys.stderr)
+        if not isinstance(error, UsageError | RunFailed) and _among_hosts():
             _leave()
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except Exception:
-        if not _among_hosts():
+    except Exception as error:
+        if _among_hosts():
+            traceback.print_exc()
+            _leave()
+        if not is_out_of_memory(error):
             raise
-        traceback.print_exc()
-        _leave()
+        fix = "Free the device of other programs, or use --dtype bfloat16 or more devices."
+        print(printable(f"error: out of memory ({error!s:.200}). {fix}"), file=sys.stderr)
+        return 1
     return 0
 
 

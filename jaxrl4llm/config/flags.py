@@ -63,5 +63,6 @@ FLAGS = {
     "critic": Flag("Critics.model", str, "the model that critics start from; by default --model"),
     "save_every": Flag("Run.save_every", int, "steps between checkpoints"),
     "eval_every": Flag("Evaluation.every", int, "steps between evaluations; 0 for none"),
+    "wandb": Flag("Run.wandb", str, "also log to this [ENTITY/]PROJECT of Weights & Biases"),
     "profile": Flag("Run.profile", bool, "write a trace of the second step to the run's profile/"),
 }

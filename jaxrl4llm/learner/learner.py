@@ -1,6 +1,6 @@
 """The host side of a step: columns, credit and minibatches around the compiled updates."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -162,6 +162,7 @@ class Learner:
         reference: Params | None = None,
         seed: Seed = 0,
         poll: Poll = no_poll,
+        on_credit: Callable[[Batch], object] = lambda batch: None,
     ) -> tuple[TrainState, Metrics]:
         """Makes one step's updates, and consumes `state`.
 
@@ -171,6 +172,7 @@ class Learner:
             reference: The weights behind `ref_logp`. With LoRA, by default those without adapters.
             seed: Orders the minibatches, and draws the column `noise`.
             poll: Called until the first update is applied; if it raises, `state` is untouched.
+            on_credit: Is shown the batch once it has its advantages and other columns.
 
         Returns:
             The new state, and means over the updates and over the tokens that were computed.
@@ -184,6 +186,7 @@ class Learner:
         )
         with_old = self._needs_old_logp((batch.mask & ~batch.given).any())
         batch, memory, metrics = self._credit(state, batch, reference, seed, poll, with_old)
+        on_credit(batch)
         policy, tally = Weights(state.params, state.opt_state), Tally()
         for minibatch in self._minibatches(batch, seed):
             rows, weighed = self._rows_that_matter(minibatch), self._weigh(minibatch)
@@ -201,9 +204,11 @@ class Learner:
         *,
         reference: Params | None = None,
         poll: Poll | None = None,
+        on_credit: Callable[[Batch], object] = lambda batch: None,
     ) -> None:
         """Adds whole groups to a step that `finish` ends, where `streaming.obstacle` finds none."""
         part, _, logged = self._credit(state, part, reference, 0, poll or no_poll)
+        on_credit(part)
         if not part.valid.any():
             return
         share = mass(self._weights, begun.first, part) if begun.first else 1.0

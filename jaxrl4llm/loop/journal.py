@@ -1,32 +1,43 @@
-"""Reports each step and evaluation: to the run's logs, to TensorBoard and to the display."""
+"""Reports each step and evaluation: to the run's logs and page, to loggers and to the display."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from jaxrl4llm.base.records import Group, Trajectory, Turn
+from jaxrl4llm.base.errors import describe_error
+from jaxrl4llm.base.files import write_text
+from jaxrl4llm.base.records import Group
 from jaxrl4llm.base.timeline import Event, write_events
-from jaxrl4llm.checkpoint.folder import RunFolder
+from jaxrl4llm.checkpoint.logs import as_logged
+from jaxrl4llm.loop.board import Board
 from jaxrl4llm.loop.health import reward_warning
+from jaxrl4llm.loop.loggers import Loggers, OnLog, scalars
+from jaxrl4llm.loop.plan import Plan
 from jaxrl4llm.loop.progress import Display, describe_evaluation, describe_slices, describe_warm_up
-from jaxrl4llm.loop.settings import Run
+from jaxrl4llm.loop.samples import Advantages, sample_lines
+from jaxrl4llm.reporting.page import render
+from jaxrl4llm.reporting.signs import Lookout
+from jaxrl4llm.reporting.view import RunView
 
-# Enough to read what a policy is doing, without filling a disk.
-_GROUPS_KEPT = 16
 _STEPS_TRACED = 50
+# The page is written at most this often, and takes at most this share of the time.
+_PAGE_SECONDS, _PAGE_SHARE = 30, 0.01
 
 
 class Journal:
-    """Opening it forgets what was logged after step `start`."""
+    """Opening it forgets what was logged after the step that the plan starts from."""
 
-    def __init__(self, folder: RunFolder, display: Display, start: int, run: Run) -> None:
-        from tensorboardX import SummaryWriter
-
+    def __init__(self, plan: Plan, display: Display, on_log: OnLog | None) -> None:
         # Without a checkpoint even step 0 is done again, since the settings may have changed.
-        redone = start + 1 if start else 0
+        folder, redone = plan.folder, plan.start + 1 if plan.start else 0
         folder.rewind(redone - 1)
-        self._folder, self._display, self._run, self._start = folder, display, run, start
-        self._board = SummaryWriter(str(folder.tensorboard), purge_step=redone, flush_secs=10)
-        self.evaluated = {result["step"] for result in folder.evaluations.read()}
+        self._folder, self._display, self._run, self._start = folder, display, plan.run, plan.start
+        self._view = RunView.read(folder, plan.manifest, plan.origin.model.tokenizer)
+        self._lookout, self._next_page = Lookout(self._view.metrics), 0.0
+        self._loggers = Loggers(plan, on_log)
+        self._board = Board(folder.tensorboard, redone)
+        self.evaluated = {result["step"] for result in self._view.evaluations}
 
     def warm_up(self, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
         self._folder.warm_up.append(metrics)
@@ -35,16 +46,25 @@ class Journal:
         self._warn(groups)
 
     def step(
-        self, metrics: Mapping[str, Any], groups: Sequence[Group], events: list[Event]
+        self,
+        metrics: Mapping[str, Any],
+        groups: Sequence[Group],
+        events: list[Event],
+        advantages: Advantages,
     ) -> None:
-        if (traced := metrics["step"] - self._start) <= _STEPS_TRACED:
+        step = metrics["step"]
+        if (traced := step - self._start) <= _STEPS_TRACED:
             write_events(self._folder.timeline, events, is_first=traced == 1)
-        if sampled := [group for group in groups if group.sampled]:
-            self._folder.write_samples(metrics["step"], _episodes(metrics["step"], sampled))
+        self._folder.write_samples(step, lines := list(sample_lines(step, groups, advantages)))
         self._folder.metrics.append(metrics)
-        self._plot("train", metrics)
+        self._view.add_step(as_logged(metrics), as_logged(lines))
         self._display.step_done(metrics, self._run.steps)
+        self._loggers.log(step, self._plot("train", metrics))
         self._warn(groups)
+        for sign in self._lookout.after(self._view.metrics[-1]):
+            self._display.say(f"warning: {sign}")
+        if time.monotonic() >= self._next_page:
+            self._write_page()
         if (kept := sum(group.kept for group in groups)) < self._run.prompts:
             each = metrics.get("domains", {}).items()
             counts = ", ".join(f"{k} {v['kept_groups']} of {v['sampled_groups']}" for k, v in each)
@@ -62,8 +82,11 @@ class Journal:
 
     def evaluation(self, step: int, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
         result = {"step": step, **metrics}
+        lines = list(sample_lines(step, groups, {}))
+        self._folder.write_samples(step, lines, held_out=True)
         self._folder.evaluations.append(result)
-        self._plot("eval", result)
+        self._view.add_evaluation(as_logged(result), as_logged(lines))
+        self._loggers.log(step, self._plot("eval", result))
         self._display.say(f"held out, after step {step}: {describe_evaluation(result)}")
         for line in describe_slices(result):
             self._display.say(line)
@@ -71,66 +94,25 @@ class Journal:
         self.evaluated.add(step)
 
     def close(self) -> None:
-        self._board.close()
+        if self._view.metrics:
+            self._write_page()
+        self._loggers.close()
+        with suppress(OSError):  # Each write was flushed, so its failure is on its way already.
+            self._board.close()
 
     def _warn(self, groups: Sequence[Group]) -> None:
         if warning := reward_warning(groups):
             self._display.say(warning)
 
-    def _plot(self, section: str, values: Mapping[str, Any]) -> None:
-        for name, value in _curves(section, values):
-            if name != f"{section}/step":
-                self._board.add_scalar(name, value, values["step"])
+    def _plot(self, section: str, record: Mapping[str, Any]) -> dict[str, float]:
+        values = {name: x for name, x in scalars(section, record) if name != f"{section}/step"}
+        self._board.write(record["step"], values)
+        return values
 
-
-def _curves(name: str, value: Any) -> Iterator[tuple[str, float]]:
-    if isinstance(value, int | float):
-        yield name, value
-    for key, inner in value.items() if isinstance(value, Mapping) else ():
-        yield from _curves(f"{name}/{key}", inner)
-
-
-def _episodes(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
-    """The first groups, and every one in which a reward failed."""
-    for number, group in enumerate(groups):
-        if number >= _GROUPS_KEPT and len(group.rewards) == len(group.trajectories):
-            continue
-        task, describe = group.task, _episode if group.interactive else _reply
-        known = {
-            "step": step,
-            "example": task.index,
-            **({"domain": task.domain} if task.domain else {}),
-            "prompt": task.row.get("prompt"),
-            "answer": task.row.get("answer"),
-            "kept": group.kept,
-        }
-        yield from (known | describe(episode) for episode in group.trajectories)
-
-
-def _reply(episode: Trajectory) -> dict[str, Any]:
-    return _turn(episode.turns[0])
-
-
-def _episode(episode: Trajectory) -> dict[str, Any]:
-    return {
-        "reward": episode.reward,
-        "success": episode.passed,
-        "end": episode.end,
-        "limit": episode.reason if episode.end == "truncated" else None,
-        "error": episode.error,
-        "replayed": episode.replayed,
-        "turns": [{"observation": turn.observation, **_turn(turn)} for turn in episode.turns],
-    }
-
-
-def _turn(turn: Turn) -> dict[str, Any]:
-    return {
-        "id": turn.completion.request.id,
-        "completion": turn.text,
-        "reward": turn.score.value,
-        "rewards": turn.score.parts,
-        "extracted": turn.score.answer,
-        "error": turn.score.error,
-        "finish": turn.completion.finish,
-        "tokens": turn.completion.tokens,
-    }
+    def _write_page(self) -> None:
+        began = time.monotonic()
+        try:
+            write_text(self._folder.report, render([self._view]))
+        except Exception as error:  # The run is worth more than its page.
+            self._display.say(f"warning: cannot write report.html: {describe_error(error)}")
+        self._next_page = began + max(_PAGE_SECONDS, (time.monotonic() - began) / _PAGE_SHARE)

@@ -5,21 +5,23 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 
-from jaxrl4llm.base.errors import Interrupted, RunFailed
+from jaxrl4llm.base.errors import Interrupted, RunFailed, require
 from jaxrl4llm.base.protocols import Params, Poll
 from jaxrl4llm.loop.health import Health
 from jaxrl4llm.loop.journal import Journal
+from jaxrl4llm.loop.loggers import OnLog
 from jaxrl4llm.loop.overview import describe_plan
 from jaxrl4llm.loop.plan import Plan
 from jaxrl4llm.loop.profiling import profiled
 from jaxrl4llm.loop.progress import Display
+from jaxrl4llm.loop.shortages import explaining
 from jaxrl4llm.loop.signals import StopRequest, exit_as_signalled
 from jaxrl4llm.loop.trainer import Outcome, Trainer
 from jaxrl4llm.sharding import hosts
 from jaxrl4llm.sharding.hosts import led, privately
 
 
-def execute(plan: Plan) -> Params:
+def execute(plan: Plan, on_log: OnLog | None = None) -> Params:
     """Trains to the plan's last step, and returns the weights.
 
     Ctrl-C, SIGTERM and lasting trouble all save first. They then raise `KeyboardInterrupt`,
@@ -29,16 +31,16 @@ def execute(plan: Plan) -> Params:
     if plan.start > plan.run.steps:
         display.say(f"{plan.folder.path} is already at step {plan.start}; raise --steps to go on.")
         return plan.origin.read_params()
-    with ExitStack() as cleanup:
+    with explaining(plan.folder), ExitStack() as cleanup:
         privately(lambda: cleanup.enter_context(plan.folder.locked()))
+        require(
+            led(lambda: max(plan.folder.saved_steps(), default=0)) == plan.start,
+            f"another process trained in {plan.folder.path} just now; run the command again.",
+        )
         cleanup.enter_context(display.live())
         display.say(_opening(plan))
         trainer = Trainer(plan)
-        journal = privately(
-            lambda: cleanup.enter_context(
-                closing(Journal(plan.folder, display, plan.start, plan.run))
-            )
-        )
+        journal = privately(lambda: cleanup.enter_context(closing(Journal(plan, display, on_log))))
         with stop.listening(), trainer.saving():
             try:
                 _train(plan, trainer, journal, display, stop)
@@ -95,8 +97,8 @@ def _train(
             outcome = trainer.advance(poll(f"{name} sampling"), poll(f"{name} updating"))
         if traced:
             display.say(f"Step {traced_step} is traced in {plan.folder.path / 'profile'}")
-        events = trainer.timeline.take()
-        led(partial(record, partial(Journal.step, events=events), outcome))
+        write = partial(Journal.step, events=trainer.timeline.take(), advantages=trainer.advantages)
+        led(partial(record, write, outcome))
 
 
 def _opening(plan: Plan) -> str:

@@ -51,6 +51,7 @@ _MAY_CHANGE = {
     "Run.profile",
     "Run.save_every",
     "Run.steps",
+    "Run.wandb",
     "Sampled.refills",
     "Updates.remat",
     "Updates.row_length",

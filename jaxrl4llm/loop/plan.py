@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxrl4llm.base.collation import BatchShape
 from jaxrl4llm.base.errors import require
+from jaxrl4llm.base.extras import import_extra
 from jaxrl4llm.base.sizes import round_up
 from jaxrl4llm.checkpoint.folder import RunFolder
 from jaxrl4llm.data.domains import Domain, load_domains, with_held_out
@@ -58,6 +59,8 @@ def make_plan(
     Closing `cleanup` ends the workers that the plan holds. `devices` stands in for JAX's own.
     """
     require(run.model, "no model is set; pass --model with a Hugging Face id or a folder.")
+    if run.wandb:
+        import_extra("wandb", "wandb")
     placement = place(run.mesh, devices, pool_meshes(run.rollout))
     folder = RunFolder(run.out or _unused_folder(recorded.name))
     folder.check_usable()

@@ -145,6 +145,7 @@ class Run:
     keep_checkpoints: int = 2
     patience: int = 3
     profile: bool = False
+    wandb: str | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "steps", "prompts", "samples", "keep_checkpoints", "patience")

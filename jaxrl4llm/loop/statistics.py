@@ -64,6 +64,7 @@ def _summary(groups: Sequence[Group]) -> dict[str, Any]:
         "reward": statistics.fmean(rewards) if rewards else None,
         "reward_errors": unscored(groups),
         "tied_groups": statistics.fmean(len(set(group.rewards)) == 1 for group in groups),
+        "group_size": statistics.fmean(len(group.trajectories) for group in groups),
         "sampled_groups": len(groups),
         "kept_groups": sum(group.kept for group in groups),
         "reply_length": tokens / max(len(replies), 1),

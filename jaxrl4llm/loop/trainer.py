@@ -7,20 +7,23 @@ from typing import Any
 
 from jax.profiler import TraceAnnotation
 
+from jaxrl4llm.base.batch import Batch
 from jaxrl4llm.base.collation import collate
 from jaxrl4llm.base.errors import require
 from jaxrl4llm.base.heap import return_freed_memory
 from jaxrl4llm.base.protocols import Arrays, Params, Poll, no_poll
-from jaxrl4llm.base.records import Group, Request, without_rows
+from jaxrl4llm.base.records import Group, Request, RequestId, without_rows
 from jaxrl4llm.base.timeline import Timeline
 from jaxrl4llm.checkpoint.store import Checkpoints, read_progress, read_tree, write_tree
 from jaxrl4llm.learner.learner import Learner, TrainState
 from jaxrl4llm.learner.streaming import Begun
 from jaxrl4llm.learner.tally import Metrics
 from jaxrl4llm.loop import storage
+from jaxrl4llm.loop.compilation import compiling
 from jaxrl4llm.loop.evaluation import evaluation_metrics
 from jaxrl4llm.loop.memory import new_learner
 from jaxrl4llm.loop.plan import Plan
+from jaxrl4llm.loop.samples import advantages_of
 from jaxrl4llm.loop.statistics import rollout_metrics
 from jaxrl4llm.models.lora import merged_on
 from jaxrl4llm.plugins.prompter import Setting, WarmUp
@@ -40,6 +43,7 @@ class Trainer:
 
     Attributes:
         step: The steps that `state` has been through.
+        advantages: Those of the last step's replies.
     """
 
     state: TrainState
@@ -53,6 +57,7 @@ class Trainer:
         self._source = plan.supply.open(plan.origin.model, self._edit, self.timeline)
         self._learner.prepare(plan.supply.shape, sampled=sampled)
         self._reference: Params | None = None
+        self.advantages: dict[RequestId, Any] = {}
         self._fitted: dict[str, Arrays] = {}
         if plan.start:
             self._resume()
@@ -109,14 +114,14 @@ class Trainer:
     def advance(self, sampling: Poll, updating: Poll) -> Outcome:
         """One step. If a poll raises, nothing that `save` writes has changed."""
         source_state, before = self._source.state(), self.timeline.seconds.copy()
-        self._begun, self._streamed = Begun(), set()
+        self._begun, self._streamed, self.advantages = Begun(), set(), {}
         schedule = self._plan.run.schedule or Schedule()
         early = self if schedule.stream else None
         overlap = self._source.overlap if schedule.decodes_during_updates else None
         try:
-            with self._phase("rollout"):
+            with compiling() as sampling_compiled, self._phase("rollout"):
                 groups = led(partial(self._source.take, sampling, early), tell=without_rows)
-            with self._phase("update"), meanwhile(overlap):
+            with compiling() as update_compiled, self._phase("update"), meanwhile(overlap):
                 self.state, learned = self._update(groups, updating)
         except BaseException:
             self._source.restore(source_state)
@@ -127,7 +132,8 @@ class Trainer:
             self._publish()
         spent = {f"{name}_seconds": self.timeline.seconds[name] - before[name] for name in _PHASES}
         streamed = {"streamed_groups": len(self._streamed)} if early else {}
-        seconds = {"seconds": sum(spent.values()), **spent}
+        compiled = sum(sampling_compiled + update_compiled, 0.0)
+        seconds = {"seconds": sum(spent.values()), **spent, "compile_seconds": compiled}
         return {"step": self.step, **seconds, **drawn, **streamed, **learned}, groups
 
     @property
@@ -166,20 +172,26 @@ class Trainer:
 
     def _update(self, groups: list[Group], poll: Poll) -> tuple[TrainState, Metrics]:
         shape, seed = self._plan.supply.shape, (self._plan.run.seed, self.step)
-        options: dict[str, Any] = {"reference": self._reference, "poll": poll}
+        rest = [group for group in groups if group.draw not in self._streamed]
+        batch, options = collate(rest, shape), {"poll": poll, **self._options(rest)}
         if on_cpu((decoder := self._plan.origin.model.decoder).mesh) and not decoder.is_tiny:
             return_freed_memory()
         if not self._streamed:
-            return self._learner.update(self.state, collate(groups, shape), seed=seed, **options)
-        rest = collate([group for group in groups if group.draw not in self._streamed], shape)
-        self._learner.accumulate(self.state, rest, self._begun, **options)
+            return self._learner.update(self.state, batch, seed=seed, **options)
+        self._learner.accumulate(self.state, batch, self._begun, **options)
         return self._learner.finish(self.state, self._begun)
 
     @hosts.mirrored
     def _accumulate(self, groups: list[Group]) -> None:
         self._streamed.update(group.draw for group in groups)
         part = collate(groups, self._plan.supply.shape)
-        self._learner.accumulate(self.state, part, self._begun, reference=self._reference)
+        self._learner.accumulate(self.state, part, self._begun, **self._options(groups))
+
+    def _options(self, groups: list[Group]) -> dict[str, Any]:
+        def note(batch: Batch) -> None:
+            self.advantages.update(advantages_of(groups, batch))
+
+        return {"reference": self._reference, "on_credit": note}
 
     def _spare(self, step: int, poll: Poll = no_poll) -> list[Group]:
         return led(partial(self._source.spare, step, poll), tell=without_rows)

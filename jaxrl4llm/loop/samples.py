@@ -1,0 +1,75 @@
+"""Episodes as the lines of `samples/` and `eval_samples/`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxrl4llm.base.batch import Batch
+from jaxrl4llm.base.collation import replies_in
+from jaxrl4llm.base.records import Group, RequestId, Trajectory, Turn
+
+Advantages = Mapping[RequestId, Any]
+
+# Enough to read what a policy is doing, without filling a disk.
+_GROUPS_KEPT = 16
+
+
+def advantages_of(groups: Sequence[Group], batch: Batch) -> Advantages:
+    """Of each reply that counts in `batch`, which is the groups' after credit."""
+    if "advantages" not in batch.derived or batch["advantages"].shape != batch.mask.shape:
+        return {}
+    rows = list(zip(replies_in(groups), batch["advantages"], batch.mask, strict=False))
+    return {
+        reply.request.id: (values * mask)[: len(reply.tokens)]
+        for reply, values, mask in reversed(rows)  # An expert's turns are last, and may share ids.
+        if mask.any()
+    }
+
+
+def sample_lines(
+    step: int, groups: Sequence[Group], advantages: Advantages
+) -> Iterator[dict[str, Any]]:
+    """The first groups that were sampled, and every one in which a reward failed."""
+    for number, group in enumerate(group for group in groups if group.sampled):
+        if number >= _GROUPS_KEPT and len(group.rewards) == len(group.trajectories):
+            continue
+        task, describe = group.task, _episode if group.interactive else _reply
+        known = {
+            "step": step,
+            "example": task.index,
+            **({"domain": task.domain} if task.domain else {}),
+            "prompt": task.row.get("prompt"),
+            "answer": task.row.get("answer"),
+            "kept": group.kept,
+        }
+        yield from (known | describe(episode, advantages) for episode in group.trajectories)
+
+
+def _reply(episode: Trajectory, advantages: Advantages) -> dict[str, Any]:
+    return _turn(episode.turns[0], advantages)
+
+
+def _episode(episode: Trajectory, advantages: Advantages) -> dict[str, Any]:
+    return {
+        "reward": episode.reward,
+        "success": episode.passed,
+        "end": episode.end,
+        "limit": episode.reason if episode.end == "truncated" else None,
+        "error": episode.error,
+        "replayed": episode.replayed,
+        "turns": [{"observation": t.observation, **_turn(t, advantages)} for t in episode.turns],
+    }
+
+
+def _turn(turn: Turn, advantages: Advantages) -> dict[str, Any]:
+    own = advantages.get(turn.completion.request.id)
+    return {
+        "id": turn.completion.request.id,
+        "completion": turn.text,
+        "reward": turn.score.value,
+        "rewards": turn.score.parts,
+        "extracted": turn.score.answer,
+        "error": turn.score.error,
+        "finish": turn.completion.finish,
+        "tokens": turn.completion.tokens,
+        "advantages": None if own is None else [float(f"{x:.3g}") for x in own.tolist()],
+    }

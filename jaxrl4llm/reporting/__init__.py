@@ -1,0 +1,1 @@
+"""What a run's logs show: signs of trouble, and a page of curves and samples."""

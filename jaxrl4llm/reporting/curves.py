@@ -1,0 +1,142 @@
+"""The page's curves and tables. Runs that differ only in their seed are summarised together."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl4llm.reporting.view import Line, RunView
+
+_RESAMPLES = 1000
+_MOST_POINTS = 400
+_SAME_EXPERIMENT = ("Run.seed", "Run.steps")
+
+
+class Panel(NamedTuple):
+    """`lines` has each one's label and its path in a log's records, in which `*` is any name."""
+
+    title: str
+    lines: Mapping[str, str]
+    held_out: bool = False
+
+
+PANELS = (
+    Panel("Reward", {"": "reward", "domain": "domains.*.reward"}),
+    Panel("Held-out accuracy", {"": "pass_at.1", "domain": "slices.domain.*.pass_at.1"}, True),
+    Panel("Held-out reward", {"": "reward", "domain": "slices.domain.*.reward"}, True),
+    Panel("Held-out loss", {"": "loss"}, True),
+    Panel("Terms of the reward", {"": "rewards.*"}),
+    Panel("Episodes won", {"": "success"}),
+    Panel("Turns in an episode", {"": "turns"}),
+    Panel("Tokens in a reply", {"": "reply_length"}),
+    Panel("Share of replies truncated", {"": "truncated"}),
+    Panel("Entropy", {"": "entropy"}),
+    Panel("KL", {"to the reference": "kl", "in the reward": "reward_kl", "update": "update_kl"}),
+    Panel("logp_gap, sampler against learner", {"": "logp_gap"}),
+    Panel("Share of groups tied", {"": "tied_groups"}),
+    Panel("Loss", {"": "loss", "critic": "critic_loss"}),
+    Panel("Gradient norm", {"": "grad_norm"}),
+    Panel("Seconds", {"step": "seconds", "rollout": "rollout_seconds", "update": "update_seconds"}),
+)
+
+
+def arms(runs: Sequence[RunView]) -> dict[str, list[RunView]]:
+    alike = defaultdict(list)
+    for run in runs:
+        own = {k: v for k, v in run.settings.items() if k not in _SAME_EXPERIMENT}
+        alike[tuple(sorted(own.items()))].append(run)
+    return {
+        own[0].name + f" and {len(own) - 1} more" * (len(own) > 1): own for own in alike.values()
+    }
+
+
+def interquartile_mean(values: np.ndarray) -> np.ndarray:
+    """Over the first axis, without its lowest and highest quarter (arXiv:2108.13264)."""
+    cut = len(values) // 4
+    return np.asarray(np.sort(values, axis=0)[cut : len(values) - cut].mean(axis=0))
+
+
+def bootstrap(values: np.ndarray) -> np.ndarray:
+    """The ends of the interquartile mean's 95% interval, by resampling whole runs."""
+    draws = np.random.default_rng(0).integers(len(values), size=(len(values), _RESAMPLES))
+    return np.asarray(np.percentile(interquartile_mean(values[draws]), [2.5, 97.5], axis=0))
+
+
+def panels(runs: Sequence[RunView]) -> Iterator[dict[str, Any]]:
+    for panel in PANELS:
+        series = [
+            {"arm": number, "name": name, "label": label, **_series(curves)}
+            for number, (name, own) in enumerate(arms(runs).items())
+            for label, curves in _curves(panel, own).items()
+        ]
+        if series:
+            yield {"title": panel.title, "series": series}
+
+
+def results(runs: Sequence[RunView]) -> list[list[str]]:
+    """A table of each arm's first and last held-out results, or else those of training."""
+    rows = [["", "Runs", "Measure", "First", "Last"]]
+    for name, own in arms(runs).items():
+        found = [(panel, curves) for panel in PANELS if (curves := _curves(panel, own).get(""))]
+        for panel, curves in [pair for pair in found if pair[0].held_out] or found[:1]:
+            steps, values = _aligned(curves)
+            ends = [f"{_figure(values[:, n])} at step {steps[n]}" for n in (0, -1)]
+            rows.append([name, str(len(values)), panel.title, *ends])
+    return rows
+
+
+def settings(runs: Sequence[RunView]) -> list[list[str]]:
+    """A table of those that differ, or of all for one run."""
+    rows = [["Setting", *(run.name for run in runs)]]
+    for name in sorted({name for run in runs for name in run.settings}):
+        values = [run.settings.get(name, "") for run in runs]
+        if len(runs) == 1 or len(set(values)) > 1:
+            rows.append([name, *values])
+    return rows
+
+
+def _curves(panel: Panel, runs: Sequence[RunView]) -> dict[str, list[dict[int, float]]]:
+    """By label, the curve of each run that has one."""
+    found = defaultdict(list)
+    for run in runs:
+        own: dict[str, dict[int, float]] = defaultdict(dict)
+        for label, path in panel.lines.items():
+            for line in run.evaluations if panel.held_out else run.metrics:
+                for name, value in _values(line, path.split(".")):
+                    own[name or label][line["step"]] = value
+        for label, curve in own.items():
+            found[label].append(curve)
+    return {label: curves for label, curves in found.items() if _aligned(curves)[0]}
+
+
+def _values(found: Line | Any, path: Sequence[str], name: str = "") -> Iterator[tuple[str, float]]:
+    if not path:
+        if isinstance(found, int | float) and math.isfinite(found):
+            yield name, found
+    elif isinstance(found, Mapping):
+        for key in found if path[0] == "*" else path[:1]:
+            yield from _values(found.get(key), path[1:], key if path[0] == "*" else name)
+
+
+def _aligned(curves: Sequence[Mapping[int, float]]) -> tuple[list[int], np.ndarray]:
+    """The steps that all have, and the `[runs, steps]` values there."""
+    steps = sorted(set(curves[0]).intersection(*curves[1:]))
+    return steps, np.array([[curve[step] for step in steps] for curve in curves], float)
+
+
+def _series(curves: Sequence[Mapping[int, float]]) -> dict[str, list[float]]:
+    """A long run's neighbouring steps are averaged."""
+    steps, values = _aligned(curves)
+    spans = np.array_split(np.arange(len(steps)), min(len(steps), _MOST_POINTS))
+    values = np.stack([values[:, span].mean(axis=1) for span in spans], axis=1)
+    series = {"x": [steps[span[-1]] for span in spans], "y": interquartile_mean(values).tolist()}
+    if len(values) > 1:
+        series["low"], series["high"] = bootstrap(values).tolist()
+    return series
+
+
+def _figure(values: np.ndarray) -> str:
+    interval = " ({:.3f} to {:.3f})".format(*bootstrap(values)) if len(values) > 1 else ""
+    return f"{interquartile_mean(values):.3f}{interval}"

@@ -1,0 +1,113 @@
+"""Reads trouble from a run's latest metrics, and names the setting to try."""
+
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+Steps = Sequence[Mapping[str, Any]]
+
+# A sign must hold for this many steps, since a single one of a small batch may show anything.
+WINDOW = 5
+# Above what bfloat16 alone gives; and above what weighing tokens can be expected to mend.
+_GAP, _CORRECTED_GAP = 0.05, 0.5
+
+
+def find_signs(steps: Steps) -> dict[str, str]:
+    """The message of each sign that the last steps show."""
+    found = {sign.__name__: sign(steps) for sign in _SIGNS} if len(steps) >= WINDOW else {}
+    return {name: message for name, message in found.items() if message}
+
+
+class Lookout:
+    """Gives each message once, and again only if its sign has been away for a while."""
+
+    def __init__(self, earlier: Steps) -> None:
+        self._steps, self._last_seen = list(earlier), dict[str, int]()
+
+    def after(self, metrics: Mapping[str, Any]) -> list[str]:
+        self._steps.append(metrics)
+        del self._steps[WINDOW:-WINDOW]
+        step, found = metrics["step"], find_signs(self._steps)
+        recent = {name for name, seen in self._last_seen.items() if step - seen <= 4 * WINDOW}
+        self._last_seen |= dict.fromkeys(found, step)
+        return [message for name, message in found.items() if name not in recent]
+
+
+def _tied(steps: Steps) -> str | None:
+    # A group of one ties with itself; an algorithm that allows those learns from them.
+    if min(_recent(steps, "tied_groups")) < 1 or min(_recent(steps, "group_size")) <= 1:
+        return None
+    return (
+        f"for {WINDOW} steps every group's replies have earned the same (the mean is "
+        f"{fmean(_recent(steps, 'reward')):.2g}), so none is preferred. Read some in samples/; "
+        "then raise --samples or --temperature, or use tasks that the model only sometimes solves."
+    )
+
+
+def _truncated(steps: Steps) -> str | None:
+    shares = _recent(steps, "truncated")
+    may_be_learning_to_stop = steps[-1]["step"] < 2 * WINDOW or shares[-1] < 0.9 * shares[0]
+    if min(shares) <= 0.5 or may_be_learning_to_stop:
+        return None
+    return (
+        f"{fmean(shares):.0%} of the last {WINDOW} steps' replies ran out of tokens. Raise "
+        "--max-new-tokens, or add @overlong_penalty() to Algorithm.credit."
+    )
+
+
+def _entropy(steps: Steps) -> str | None:
+    first, now = fmean(_recent(steps[:WINDOW], "entropy")), _recent(steps, "entropy")
+    if not steps[-1].get("tokens") or not 0 < min(now) <= max(now) < min(first / 5, 0.1):
+        return None
+    return (
+        f"entropy has fallen from {first:.2g} to {fmean(now):.2g}, so the policy has almost "
+        "stopped exploring. Unless the task is solved, lower --lr, or try -b "
+        "entropy_bonus.coef=0.001 or -b ppo_clip.clip_high=0.28."
+    )
+
+
+def _drift(steps: Steps) -> str | None:
+    gaps, is_stale = _recent(steps, "logp_gap"), any(_recent(steps, "staleness"))
+    is_corrected = is_stale or steps[-1].keys() & {"correction", "mismatch_capped"}
+    if min(gaps) <= (_CORRECTED_GAP if is_corrected else _GAP):
+        return None
+    fix = "Lower --lr or Schedule.max_age" if is_stale else "Try --dtype float32"
+    weigh = "" if is_corrected else ", or -b 'Algorithm.correction=@importance_weights()'"
+    return (
+        f"the sampler's and the learner's log-probabilities differ by {fmean(gaps):.2g} a token, "
+        f"so the policy that is trained is not the one that samples. {fix}{weigh}."
+    )
+
+
+def _unscored(steps: Steps) -> str | None:
+    if min(counts := _recent(steps, "reward_errors")) == 0:
+        return None
+    return (
+        f"some samples got no reward in each of the last {WINDOW} steps, {sum(counts):.0f} in all, "
+        "and the rest may be a biased choice. Their `error` is in samples/; if they timed out, "
+        "raise Workers.seconds."
+    )
+
+
+def _compiling(steps: Steps) -> str | None:
+    spent = _recent(steps, "compile_seconds")
+    if sum(map(bool, spent)) < WINDOW - 1:
+        return None
+    return (
+        f"programs are still being compiled, for {sum(spent):.2g} s in the last {WINDOW} steps. "
+        "JAX_EXPLAIN_CACHE_MISSES=1 says which; in code of your own, jit once and pad to one shape."
+    )
+
+
+def _recent(steps: Steps, name: str) -> list[float]:
+    return [step.get(name) or 0 for step in steps[-WINDOW:]]
+
+
+_SIGNS: tuple[Callable[[Steps], str | None], ...] = (
+    _tied,
+    _truncated,
+    _entropy,
+    _drift,
+    _unscored,
+    _compiling,
+)
