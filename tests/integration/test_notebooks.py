@@ -1,0 +1,57 @@
+"""Runs the notebooks in real kernels, with a tiny model and two steps."""
+
+import re
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests import tiny
+from tests.support import ROOT
+from tests.test_docs import REAL_MODEL
+
+# The reward interrupts the kernel once, as its stop button does.
+MISHAPS = [
+    """
+import os, signal
+before = run.metrics
+def reward(completion): return 7.0
+again = rl.train("grpo", model=MODEL, data=rows, reward=reward, steps=2, **sizes)
+assert again.path != run.path and [step["reward"] for step in again.metrics] == [7, 7]
+assert before[0]["reward"] <= 0
+""",
+    """
+def stop(step, values):
+    if step == 2:
+        os.kill(os.getpid(), signal.SIGINT)
+def length(completion): return len(completion)
+def train(**options):
+    return rl.train("grpo", model=MODEL, data=rows, reward=length, steps=4, **sizes, **options)
+train(out="stopped", on_log=stop)
+""",
+    """
+assert os.listdir("stopped/checkpoints") == ["2"]
+losses = [[step["grad_norm"] for step in train(out=out).metrics] for out in ("stopped", "unbroken")]
+assert losses[0] == losses[1] and len(losses[0]) == 4
+""",
+]
+
+
+@pytest.mark.parametrize("name", sorted(file.stem for file in ROOT.glob("notebooks/*.ipynb")))
+def test_a_notebook_runs_from_top_to_bottom(name, tmp_path):
+    notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)
+    model = tiny.write_chat_model(tmp_path / "model")
+    for cell in notebook.cells:
+        cell.source = re.sub(
+            r"STEPS = \d+", "STEPS = 2", cell.source.replace(REAL_MODEL, str(model))
+        )
+    if name == "own_reward_and_loop":
+        notebook.cells += map(nbformat.v4.new_code_cell, MISHAPS)
+        notebook.cells[-2].metadata.tags = ["raises-exception"]
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    errors = [output.ename for output in outputs if output.output_type == "error"]
+    pictures = [output for output in outputs if "image/png" in output.get("data", {})]
+    assert (errors, len(pictures)) == (
+        (["KeyboardInterrupt"], 0) if name == "own_reward_and_loop" else ([], 1)
+    )
