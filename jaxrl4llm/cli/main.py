@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 import traceback
@@ -20,6 +21,7 @@ class _Warnings(logging.Formatter):
 
 def main(argv: Sequence[str] | None = None) -> int:
     (handler := logging.StreamHandler()).setFormatter(_Warnings())
+    handler.addFilter(_is_news)
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     # Orbax's warnings are about its own internals, and the errors that it logs it also raises.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
@@ -47,6 +49,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(printable(f"error: out of memory ({error!s:.200}). {fix}"), file=sys.stderr)
         return 1
     return 0
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """When a save fails, which is reported once, asyncio logs each write that was under way."""
+    return not (record.name == "asyncio" and re.search("OCDBT|orbax", str(record.msg)))
 
 
 def _among_hosts() -> bool:
