@@ -30,7 +30,7 @@ BINDINGS = [
 ]
 
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["tests.soak", "jaxrl4llm.api", "jaxrl4llm.loop.loop"])
+_processes.set_forkserver_preload(["tests.support", "jaxrl4llm.api", "jaxrl4llm.loop.loop"])
 
 
 def _child(log, name, moment, arguments):
