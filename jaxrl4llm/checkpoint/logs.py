@@ -46,9 +46,9 @@ def to_lines(records: Iterable[Mapping[str, Any]]) -> str:
     return "".join(json.dumps(_finite(record), default=str) + "\n" for record in records)
 
 
-def as_logged(value: Any) -> Any:
+def as_logged(record: Mapping[str, Any]) -> Any:
     """What would be read back."""
-    return json.loads(json.dumps(_finite(value), default=str))
+    return json.loads(to_lines([record]))
 
 
 def _finite(value: Any) -> Any:

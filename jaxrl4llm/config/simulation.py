@@ -12,6 +12,7 @@ from jaxrl4llm.base.files import read_text
 from jaxrl4llm.base.places import as_path, entries
 from jaxrl4llm.base.types import annotations, check_type
 from jaxrl4llm.config.build import build_run
+from jaxrl4llm.reporting.view import turns_of
 from jaxrl4llm.rollout.schedule import Schedule
 from jaxrl4llm.rollout.simulation import simulate
 from jaxrl4llm.rollout.workload import Cluster, Workload
@@ -102,7 +103,7 @@ def _observed(run: str) -> list[list[list[int]]]:
         for line in map(
             json.loads, read_text(file).splitlines() if file.suffix == ".jsonl" else ()
         ):
-            if turns := line.get("turns", [line]):
+            if turns := turns_of(line):
                 groups[turns[0]["id"][0]].append([len(turn["tokens"]) for turn in turns])
     require(groups, f"{run} has no samples; give --lengths a run folder with at least one step.")
     return list(groups.values())

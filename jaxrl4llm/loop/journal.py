@@ -9,7 +9,6 @@ from jaxrl4llm.base.errors import describe_error
 from jaxrl4llm.base.files import write_text
 from jaxrl4llm.base.records import Group
 from jaxrl4llm.base.timeline import Event, write_events
-from jaxrl4llm.checkpoint.logs import as_logged
 from jaxrl4llm.loop.board import Board
 from jaxrl4llm.loop.health import reward_warning
 from jaxrl4llm.loop.loggers import Loggers, OnLog, scalars
@@ -57,7 +56,7 @@ class Journal:
             write_events(self._folder.timeline, events, is_first=traced == 1)
         self._folder.write_samples(step, lines := list(sample_lines(step, groups, advantages)))
         self._folder.metrics.append(metrics)
-        self._view.add_step(as_logged(metrics), as_logged(lines))
+        self._view.add_step(metrics, lines)
         self._display.step_done(metrics, self._run.steps)
         self._loggers.log(step, self._plot("train", metrics))
         self._warn(groups)
@@ -85,7 +84,7 @@ class Journal:
         lines = list(sample_lines(step, groups, {}))
         self._folder.write_samples(step, lines, held_out=True)
         self._folder.evaluations.append(result)
-        self._view.add_evaluation(as_logged(result), as_logged(lines))
+        self._view.add_evaluation(result, lines)
         self._loggers.log(step, self._plot("eval", result))
         self._display.say(f"held out, after step {step}: {describe_evaluation(result)}")
         for line in describe_slices(result):

@@ -119,10 +119,11 @@ class Trainer:
         early = self if schedule.stream else None
         overlap = self._source.overlap if schedule.decodes_during_updates else None
         try:
-            with compiling() as sampling_compiled, self._phase("rollout"):
-                groups = led(partial(self._source.take, sampling, early), tell=without_rows)
-            with compiling() as update_compiled, self._phase("update"), meanwhile(overlap):
-                self.state, learned = self._update(groups, updating)
+            with compiling() as compiled:
+                with self._phase("rollout"):
+                    groups = led(partial(self._source.take, sampling, early), tell=without_rows)
+                with self._phase("update"), meanwhile(overlap):
+                    self.state, learned = self._update(groups, updating)
         except BaseException:
             self._source.restore(source_state)
             raise
@@ -132,8 +133,7 @@ class Trainer:
             self._publish()
         spent = {f"{name}_seconds": self.timeline.seconds[name] - before[name] for name in _PHASES}
         streamed = {"streamed_groups": len(self._streamed)} if early else {}
-        compiled = sum(sampling_compiled + update_compiled, 0.0)
-        seconds = {"seconds": sum(spent.values()), **spent, "compile_seconds": compiled}
+        seconds = {"seconds": sum(spent.values()), **spent, "compile_seconds": sum(compiled, 0.0)}
         return {"step": self.step, **seconds, **drawn, **streamed, **learned}, groups
 
     @property

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from jaxrl4llm.checkpoint.folder import RunFolder
+from jaxrl4llm.checkpoint.logs import as_logged
 from jaxrl4llm.models.tokenizer import Tokenizer
 
 Line = Mapping[str, Any]
@@ -39,12 +40,12 @@ class RunView:
         return view
 
     def add_step(self, metrics: Line, episodes: Sequence[Line]) -> None:
-        self.metrics.append(metrics)
+        self.metrics.append(as_logged(metrics))
         self.samples[metrics["step"]] = _first(episodes)
         self.samples = {n: self.samples[n] for n in _spread(metrics["step"]) if n in self.samples}
 
     def add_evaluation(self, result: Line, episodes: Sequence[Line]) -> None:
-        self.evaluations.append(result)
+        self.evaluations.append(as_logged(result))
         self.held_out = dict(list(self.held_out.items())[:1]) | {result["step"]: _first(episodes)}
 
 
@@ -63,6 +64,6 @@ def _first(episodes: Iterable[Line]) -> list[Line]:
     for episode in episodes:
         if len(kept) == _MOST_EPISODES or tokens > _MOST_TOKENS:
             break
-        kept.append(episode)
+        kept.append(as_logged(episode))
         tokens += sum(len(turn["tokens"]) for turn in turns_of(episode))
     return kept
