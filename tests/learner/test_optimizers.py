@@ -15,6 +15,7 @@ from jaxrl4llm.algorithms import Algorithm, Critics, gae, ppo_clip, token_mean
 from jaxrl4llm.config.build import build_run
 from jaxrl4llm.learner.hooks import Weights
 from jaxrl4llm.learner.optimization.matrices import by_matrix
+from jaxrl4llm.learner.optimization.tracing import inputs_read
 from jaxrl4llm.models.hf.weight_map import pieces
 from jaxrl4llm.models.lora import Lora
 from jaxrl4llm.plugins.plasticity.grama import Regrama, reset
@@ -201,3 +202,9 @@ def test_a_stacked_state_is_replaced_but_for_schedules_plug_ins_and_adams_moment
 def test_gin_names_them(name, policy):
     run, _ = build_run(["grpo"], {"lr": 0.5}, [f"Updates.optimizer = @optax.{name}()"])
     assert by_matrix(run.updates.optimizer, policy.params, policy.model.decoder)
+
+
+def test_what_an_update_reads_is_followed_through_a_jitted_function_of_a_whole_tree():
+    inner = jax.jit(lambda a, b, count: (a / count, b / count))
+    program = jax.make_jaxpr(lambda a, b, count: inner(b, a + 1, count))(1.0, 1.0, 1.0)
+    assert inputs_read(program) == [{1, 2}, {0, 2}]

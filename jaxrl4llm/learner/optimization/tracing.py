@@ -44,27 +44,31 @@ def ignores_shapes(stacked: ClosedJaxpr, single: ClosedJaxpr) -> bool:
 
 def keeps_arrays_apart(program: ClosedJaxpr) -> bool:
     """Returns whether each array's update depends on no other array, and on no random number."""
-    jaxpr, arrays = program.jaxpr, len(program.in_avals) // 2
-    sources = {var: {index % arrays} for index, var in enumerate(jaxpr.invars)}
-    for eqn in jaxpr.eqns:
-        read = set().union(*(sources.get(var, ()) for var in _variables(eqn.invars)))
-        if len(read) > 1:
-            return False
-        sources |= dict.fromkeys(eqn.outvars, read)
-    return not any(eqn.primitive.name == "random_bits" for eqn in _equations(jaxpr))
+    arrays = len(program.in_avals) // 2
+    if any(len({index % arrays for index in read}) > 1 for read in inputs_read(program)):
+        return False
+    return not any(eqn.primitive.name == "random_bits" for eqn in _equations(program.jaxpr))
 
 
 def inputs_read(program: ClosedJaxpr) -> list[set[int]]:
     """Returns, for each of a program's results, the indices of the inputs that it may depend on."""
-    jaxpr = program.jaxpr
-    sources = {var: {index} for index, var in enumerate(jaxpr.invars)}
+    return _sources(program.jaxpr, [{index} for index in range(len(program.in_avals))])
 
-    def read(atoms: Any) -> set[int]:
-        return set().union(*(sources.get(var, ()) for var in _variables(atoms)))
+
+def _sources(jaxpr: Jaxpr, inputs: list[set[int]]) -> list[set[int]]:
+    """Carries a set for each input through to the results."""
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def of(atoms: Any) -> list[set[int]]:
+        return [set() if isinstance(atom, Literal) else known.get(atom, set()) for atom in atoms]
 
     for eqn in jaxpr.eqns:
-        sources |= dict.fromkeys(eqn.outvars, read(eqn.invars))
-    return [read([var]) for var in jaxpr.outvars]
+        if eqn.primitive.name == "jit":  # Optax jits functions of whole trees.
+            (inner,) = jaxprs_in_params(eqn.params)
+            known |= zip(eqn.outvars, _sources(inner, of(eqn.invars)), strict=True)
+        else:
+            known |= dict.fromkeys(eqn.outvars, set().union(*of(eqn.invars)))
+    return of(jaxpr.outvars)
 
 
 def _is_elementwise(jaxpr: Jaxpr, arrays: int) -> bool:
