@@ -1,7 +1,7 @@
 """Paged attention on NVIDIA GPUs from Ampere on, through Pallas's Triton backend.
 
-Decoding uses JAX's own kernel, which splits a long sequence between cores. That takes one query a
-row, and has neither a window nor unscaled fp8, so the kernel here does prefill and those.
+One kernel does prefill and decoding. Where a batch has too few queries to occupy a GPU's cores,
+each row's pages are split between several, and their results are joined afterwards.
 """
 
 import importlib.util
@@ -22,8 +22,8 @@ from jaxrl4llm.sharding.hardware import capability
 _FEWEST_QUERIES, _MOST_QUERIES = 16, 64
 # A block's sums must stay in the registers of its four warps, which Gemma 4's heads would overflow.
 _MOST_SUMS = 2**14
-# Several thread blocks for each core of a large GPU.
-_THREAD_BLOCKS = 2048
+# A few thread blocks for each core of a large GPU. On an H100, more were no faster.
+_THREAD_BLOCKS, _MOST_SPLITS = 1024, 8
 
 
 def obstacle(device: Any, width: int, dtype: Any, cache_dtype: Any) -> str | None:
@@ -59,37 +59,6 @@ class TritonKernel:
         return pool[0].at[places].set(k, mode="drop"), pool[1].at[places].set(v, mode="drop")
 
     def attend(self, pool: Arrays, q: jax.Array, rows: QueryRows, window: int) -> jax.Array:
-        if q.shape[1] == 1 and not window and pool[0].dtype == q.dtype:
-            return self._decode(pool, q, rows)
-        return self._attend_in_blocks(pool, q, rows, window)
-
-    def pages_read(self, needed: np.ndarray, page_size: int, width: int) -> int:
-        return int(needed.sum())
-
-    def _decode(self, pool: Arrays, q: jax.Array, rows: QueryRows) -> jax.Array:
-        """Calls JAX's kernel. It wants heads before pages, so each head is given as a row."""
-        kernels = importlib.import_module("jax.experimental.pallas.ops.gpu.paged_attention")
-        count, _, heads, group, width = q.shape
-        splits = min(max(_THREAD_BLOCKS >> (count * heads - 1).bit_length(), 2), 16)
-        table = jnp.pad(rows.table, [(0, 0), (0, -rows.table.shape[1] % splits)])
-        table = table[:, None] * heads + jnp.arange(heads)[:, None]
-        # It does not scale the scores itself.
-        scaled = (q.astype(jnp.float32) * width**-0.5).astype(q.dtype)
-        attended = kernels.paged_attention(
-            scaled.reshape(count * heads, group, width),
-            *(array.reshape(1, -1, *array.shape[2:]) for array in pool),
-            table.reshape(count * heads, -1),
-            jnp.repeat(rows.starts + rows.counts, heads),
-            pages_per_compute_block=1,
-            k_splits=splits,
-            num_warps=4,
-            interpret=self.interpret,
-        )
-        return jnp.reshape(attended, q.shape)
-
-    def _attend_in_blocks(
-        self, pool: Arrays, q: jax.Array, rows: QueryRows, window: int
-    ) -> jax.Array:
         from jax.experimental import pallas as pl
 
         triton = importlib.import_module("jax.experimental.pallas.triton")
@@ -103,27 +72,57 @@ class TritonKernel:
             jnp.pad(jnp.repeat(limit, group, axis=1), padding, mode="edge")
             for limit in rows.visible(tokens, window)
         )
-        queries = pl.BlockSpec((None, None, block, width), lambda b, h, i: (b, h, i, 0))
-        each_query = pl.BlockSpec((None, block), lambda b, h, i: (b, i))
+        blocks = vectors.shape[2] // block
+        splits = min(max(_THREAD_BLOCKS // (count * heads), 1), _MOST_SPLITS) if tokens == 1 else 1
+        queries = pl.BlockSpec((None, None, block, width), lambda b, h, i: (b, h, i // splits, 0))
+        each_query = pl.BlockSpec((None, block), lambda b, h, i: (b, i // splits))
         table = pl.BlockSpec((None, rows.table.shape[1]), lambda b, h, i: (b, 0))
         pages, _, page_size, _ = pool[0].shape
         head = pl.BlockSpec((pages, None, page_size, width), lambda b, h, i: (0, h, 0, 0))
-        attended = pl.pallas_call(
-            _attend_to_pages,
-            out_shape=jax.ShapeDtypeStruct(vectors.shape, q.dtype),
-            grid=(count, heads, vectors.shape[2] // block),
+        parts = count, heads, blocks * splits * block
+        attended, log_totals = pl.pallas_call(
+            partial(_attend_to_pages, splits),
+            out_shape=(
+                jax.ShapeDtypeStruct((*parts, width), q.dtype),
+                jax.ShapeDtypeStruct(parts, jnp.float32),
+            ),
+            grid=(count, heads, blocks * splits),
             in_specs=[queries, each_query, each_query, table, head, head],
-            out_specs=queries,
+            out_specs=(
+                pl.BlockSpec((None, None, block, width), lambda b, h, i: (b, h, i, 0)),
+                pl.BlockSpec((None, None, block), lambda b, h, i: (b, h, i)),
+            ),
             compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
             interpret=self.interpret,
+            name="paged_attention",
         )(vectors, *limits, rows.table, *pool)
-        return by_token(attended[:, :, :real], q)
+        if splits > 1:
+            by_split = count, heads, blocks, splits, block
+            shares = jax.nn.softmax(log_totals.reshape(by_split), axis=3)[..., None]
+            attended = (shares * attended.reshape(*by_split, width)).sum(axis=3)
+        return by_token(attended.reshape(vectors.shape)[:, :, :real], q)
+
+    def pages_read(self, needed: np.ndarray, page_size: int, width: int) -> int:
+        return int(needed.sum())
 
 
 def _attend_to_pages(
-    q: Any, earliest: Any, latest: Any, table: Any, keys: Any, values: Any, out: Any
+    splits: int,
+    q: Any,
+    earliest: Any,
+    latest: Any,
+    table: Any,
+    keys: Any,
+    values: Any,
+    out: Any,
+    log_total: Any,
 ) -> None:
-    """Attends with one block of one head's queries, by an online softmax over its pages."""
+    """Attends with one block of one head's queries, by an online softmax over a part of its pages.
+
+    `log_total` is the logarithm of that softmax's denominator, by which parts are weighted.
+    """
+    from jax.experimental import pallas as pl
+
     vectors, lowest, highest, page_size = q[...], earliest[...], latest[...], keys.shape[1]
     dot = partial(jnp.dot, preferred_element_type=jnp.float32)
 
@@ -139,6 +138,10 @@ def _attend_to_pages(
 
     scale, ones = q.shape[1] ** -0.5, jnp.ones(q.shape[0], jnp.float32)
     first, end = lowest.min() // page_size, (highest.max() + page_size) // page_size
+    each = pl.cdiv(end - first, splits)
+    first += each * (pl.program_id(2) % splits)
+    end = jnp.minimum(first + each, end)
     start = jnp.zeros(q.shape, jnp.float32), ones, ones * MASKED_SCORE
-    attended, total, _ = jax.lax.fori_loop(first, end, visit, start)
+    attended, total, peak = jax.lax.fori_loop(first, end, visit, start)
     out[...] = (attended / total[:, None]).astype(out.dtype)
+    log_total[...] = peak + jnp.log(total)
