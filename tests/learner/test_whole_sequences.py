@@ -5,7 +5,7 @@ from functools import partial
 import optax
 import pytest
 
-from jaxrl4llm import BatchShape, Learner, Updates, collate, load
+from jaxrl4llm import BatchShape, Group, Learner, Updates, collate, load
 from jaxrl4llm.algorithms import (
     Algorithm,
     distill,
@@ -14,6 +14,7 @@ from jaxrl4llm.algorithms import (
     teacher_divergence,
     token_mean,
 )
+from jaxrl4llm.learner.packing import layouts
 from jaxrl4llm.learner.packing.sharing import RowShape, Workload, tree_flops, whole_flops
 from jaxrl4llm.models.attention.fused import causal_cudnn
 from jaxrl4llm.models.attention.packed import FUSED_KERNELS
@@ -22,7 +23,7 @@ from jaxrl4llm.sharding.placement import place
 from tests.reference.packed_cudnn import stand_in_for_cudnn
 from tests.support import ONE_DEVICE, ROOT, tiny
 from tests.support.comparing import assert_trees_close
-from tests.support.learners import random_groups
+from tests.support.learners import random_groups, reply
 
 
 @pytest.mark.parametrize(
@@ -44,6 +45,17 @@ def test_whole_sequences_cost_less_where_replies_dwarf_prompts(prompt, budget, k
     work, length = Workload(prompt, budget, 8), max(prompt + budget, 8192)
     tree = tree_flops(decoder, work, RowShape(length, length // 16), 512)
     assert (whole_flops(decoder, work, RowShape(length, length // 256), kind) < tree) == whole
+
+
+@pytest.mark.parametrize(("whole", "length"), [(True, 2 * (512 + 4096)), (False, 512 + 2 * 4096)])
+def test_an_accelerators_row_is_filled_by_replies_that_use_their_budget(
+    policy, monkeypatch, whole, length
+):
+    monkeypatch.setattr(layouts, "on_cpu", lambda mesh: False)
+    monkeypatch.setattr(layouts, "prefers_whole_sequences", lambda *_: whole)
+    batch = collate([Group.of([reply([1] * 512, [2] * 4096, budget=4096)] * 8, [0.0] * 8)])
+    first = layouts.layout_options(policy.model.decoder, Updates(optax.sgd(1.0)), batch)[0]
+    assert first.length == length
 
 
 @pytest.mark.slow

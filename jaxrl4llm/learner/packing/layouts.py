@@ -68,8 +68,14 @@ def layout_options(
 
     def rows(wanted: int) -> tuple[RowShape, RowShape]:
         """Returns the shape of a tree, and that of a row of whole sequences."""
-        tree = row_shape(wanted, tokens(inseparable_replies), _TOKENS_PER_REPLY)
-        return tree, row_shape(wanted, tokens(inseparable_replies, False), _TOKENS_PER_SEGMENT)
+        as_tree = as_whole = wanted
+        if not (cpu or updates.row_length):
+            # Or replies that use their whole budget could leave nearly half of each row empty.
+            as_whole = tokens(round(wanted / tokens(1)), False)
+            if wanted < group_tokens:
+                as_tree = tokens(round((wanted - tokens(0)) / (tokens(1) - tokens(0))))
+        tree = row_shape(as_tree, tokens(inseparable_replies), _TOKENS_PER_REPLY)
+        return tree, row_shape(as_whole, tokens(inseparable_replies, False), _TOKENS_PER_SEGMENT)
 
     work = Workload(prompt_length, reply_length, ceil_div(replies, len(group_sizes)))
     fused = not is_own and prefers_whole_sequences(decoder, work, *rows(wanted), block)
