@@ -9,21 +9,51 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
-from jaxrl4llm.sharding.mesh import on_cpu
+from jaxrl4llm.sharding.mesh import on_cpu, platform
 
 # By default XLA also hands YNNPACK the operations around a product. For products of many rows that
 # is a tenth slower than XLA's own code; decoding is faster for it.
 _PRODUCTS_ALONE: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 }
+# What JAX 0.11 puts into CUDA graphs, and loops too, so that no token waits for the host.
+_LOOPS_IN_GRAPHS: dict[str, Any] = {
+    "xla_gpu_enable_command_buffer": (
+        "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"
+    )
+}
+# XLA otherwise tunes Triton kernels for each product. On an H100 that made an update no faster, and
+# one float32 product took two minutes to compile. Only decoding in 16 bits gains.
+_CUBLAS_ALONE: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 
 
 def learner_options(mesh: Mesh) -> dict[str, Any]:
     """Returns the `compiler_options` for programs over whole sequences."""
+    if platform(mesh) == "gpu":
+        return _unless_set(_CUBLAS_ALONE)
     return _PRODUCTS_ALONE if on_cpu(mesh) and _is_understood() else {}
+
+
+def sampler_options(mesh: Mesh, dtype: Any, *, loops: bool = False) -> dict[str, Any]:
+    """Returns the `compiler_options` for an engine's programs, which may have `loops` of steps.
+
+    Those become CUDA graphs only where that has run: on one GPU, with JAX 0.11.
+    """
+    if platform(mesh) != "gpu":
+        return {}
+    is_tried = mesh.size == 1 and jax.__version_info__[:2] == (0, 11)
+    options = _LOOPS_IN_GRAPHS if loops and is_tried else {}
+    return _unless_set(options | _CUBLAS_ALONE if dtype == np.float32 else options)
+
+
+def _unless_set(options: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the options that the user has set."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in options.items() if name not in flags}
 
 
 @functools.cache

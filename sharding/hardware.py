@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -94,19 +95,22 @@ def measured_rates(device: Any, dtype: Any) -> Rates:
     """Measures a device's limits: the best of a few large products, and of passes over memory."""
     side, length = (2048, 2**27) if device.platform == "cpu" else (8192, 2**29)
     precision = "highest" if jnp.dtype(dtype) == jnp.float32 else None
+    # Waiting for an accelerator takes a tenth as long as one pass does.
+    seconds = partial(best_seconds, calls=1 if device.platform == "cpu" else 10)
     with jax.default_device(device):
         # Random numbers draw more power than zeros do, which can lower the clock.
         square = jax.random.normal(jax.random.key(0), (side, side), dtype)
-        product = best_seconds(jax.jit(lambda x: jnp.dot(x, x, precision=precision)), square)
+        product = seconds(jax.jit(lambda x: jnp.dot(x, x, precision=precision)), square)
         large = jnp.ones((length // 4096, 4096), jnp.float32)
-        reading = best_seconds(jax.jit(lambda x: x.sum(axis=1)), large)
+        reading = seconds(jax.jit(lambda x: x.sum(axis=1)), large)
     return Rates(2 * side**3 / product, large.nbytes / reading)
 
 
-def best_seconds(function: Callable[..., Any], *inputs: Any) -> float:
+def best_seconds(function: Callable[..., Any], *inputs: Any, calls: int = 1) -> float:
+    """Returns the least time that a call takes, when so many are launched at once."""
     times = []
     for _ in range(_TRIALS):
         began = time.perf_counter()
-        jax.block_until_ready(function(*inputs))
-        times.append(time.perf_counter() - began)
+        jax.block_until_ready([function(*inputs) for _ in range(calls)])
+        times.append((time.perf_counter() - began) / calls)
     return min(times)

@@ -47,8 +47,9 @@ from jaxrl4llm.rollout.engine.page_tables import CachedPrefix, PageTables, Seque
 from jaxrl4llm.rollout.engine.sizes import EngineSizes, ProgramSizes
 from jaxrl4llm.rollout.engine.token_sampling import SamplingSettings
 from jaxrl4llm.rollout.engine.weight_sync import copy_for_sampling, sampler_weights
-from jaxrl4llm.sharding.compiler import compile_together
+from jaxrl4llm.sharding.compiler import compile_together, sampler_options
 from jaxrl4llm.sharding.memory import program_bytes
+from jaxrl4llm.sharding.mesh import local_device, on_cpu
 from jaxrl4llm.sharding.rules import SLOTS, fitted, replicated
 from jaxrl4llm.sharding.waiting import paced
 
@@ -306,8 +307,11 @@ class Engine:
         weights = sampler_weights(self.decoder)
         tokens = np.zeros(self._spec.chunk_inputs().shape[:2], np.int32)
         lower_embed = partial(self.programs.embed.lower, weights, tokens, None)
-        *compiled, _ = compile_together(self.lower_generate, self.lower_prefill, lower_embed)
-        return max(program_bytes(program, weights) for program in compiled)
+        lowerings = [self.lower_generate, self.lower_prefill, lower_embed]
+        if not on_cpu(self.mesh) and local_device(self.mesh):
+            # An accelerator would otherwise stand idle while each is compiled, at its first use.
+            lowerings += [partial(self.lower_generate, bucket) for bucket in self.sizes.buckets[1:]]
+        return max(program_bytes(program, weights) for program in compile_together(*lowerings)[:2])
 
     def lower_generate(self, bucket: int | None = None) -> Lowered:
         """Lowers the decode program for `bucket` rows on each replica, by default the most."""
@@ -420,13 +424,15 @@ def _jit_programs(spec: _ProgramSpec) -> Programs:
     shapes = spec.cache(), spec.slot_state()
     cache, slot_state = jax.tree.map(lambda leaf: leaf.sharding, shapes)
 
+    jit_model = partial(jax.jit, compiler_options=sampler_options(mesh, decoder.dtype))
+
     def new_state() -> tuple[list[Pool], SlotState]:
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
 
     return Programs(
         new_state=jax.jit(new_state, out_shardings=(cache, slot_state)),
         embed=jax.jit(decoder.embed_each, out_shardings=spec.chunk_inputs().sharding),
-        prefill=jax.jit(
+        prefill=jit_model(
             partial(prefill.prefill_chunk, decoder, sizes),
             out_shardings=(cache, replicated(mesh)),
             donate_argnums=1,
@@ -438,14 +444,15 @@ def _jit_programs(spec: _ProgramSpec) -> Programs:
             partial(decode, decoder, sizes),
             out_shardings=(cache, slot_state, replicated(mesh), None),
             donate_argnums=(1, 2),
+            compiler_options=sampler_options(mesh, decoder.dtype, loops=True),
         ),
-        logits=jax.jit(partial(lm_head.logits, decoder), out_shardings=replicated(mesh)),
-        read_step=jax.jit(
+        logits=jit_model(partial(lm_head.logits, decoder), out_shardings=replicated(mesh)),
+        read_step=jit_model(
             partial(read_step, decoder, sizes),
             out_shardings=(cache, None, replicated(mesh)),
             donate_argnums=1,
         ),
-        sample_step=jax.jit(
+        sample_step=jit_model(
             partial(sample_step, decoder, sizes),
             out_shardings=(slot_state, replicated(mesh)),
             donate_argnums=1,

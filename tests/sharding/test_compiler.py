@@ -31,3 +31,12 @@ def test_an_option_that_xla_refuses_is_left_out(monkeypatch, options, kept):
     monkeypatch.setattr(compiler, "_is_understood", compiler._is_understood.__wrapped__)
     mesh = Mesh(np.array(jax.devices("cpu")[:1]), ("data",))
     assert compiler.learner_options(mesh) == (options if kept else {})
+
+
+def test_a_gpu_tunes_no_float32_product_unless_the_user_asks(monkeypatch):
+    monkeypatch.setattr(compiler, "platform", lambda mesh: "gpu")
+    mesh, flag = Mesh(np.array(jax.devices("cpu")[:1]), ("data",)), "xla_gpu_enable_triton_gemm"
+    assert compiler.sampler_options(mesh, np.dtype("float32")) == {flag: False}
+    assert compiler.sampler_options(mesh, np.dtype("float16")) == {}
+    monkeypatch.setenv("XLA_FLAGS", f"--{flag}=true")
+    assert compiler.learner_options(mesh) == {}
