@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax.lax import optimization_barrier
 from jax.sharding import Mesh
 
-from jaxrl4llm.sharding.mesh import on_cpu
+from jaxrl4llm.models.rounding import rounded_weights
+from jaxrl4llm.sharding.mesh import on_cpu, platform
 
 # Names the results that a backward pass keeps, unless it recomputes whole layers.
 SAVED_FOR_BACKWARD = "costly"
@@ -23,7 +24,10 @@ def contract(spec: str, a: jax.Array, b: jax.Array, result_dtype: Any = None) ->
 
 def project(mesh: Mesh, x: jax.Array, kernel: jax.Array, result_dtype: Any = None) -> jax.Array:
     """Returns `x @ kernel.T`, computed in `x`'s type."""
-    kernel = kernel.astype(x.dtype)
+    if x.dtype == jnp.int8 and platform(mesh) == "gpu":
+        # Untuned, XLA's int8 product came out doubled on an H100. bfloat16 holds each level.
+        x, result_dtype = x.astype(jnp.bfloat16), jnp.float32
+    kernel = rounded_weights(kernel, x.dtype)
     if on_cpu(mesh):
         rows = _project_on_cpu(x.reshape(-1, x.shape[-1]), kernel, result_dtype)
         return rows.reshape(*x.shape[:-1], -1)

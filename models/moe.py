@@ -17,6 +17,7 @@ from jaxrl4llm.models.config import DecoderConfig, MoEConfig
 from jaxrl4llm.models.grouped import cpu, mlp
 from jaxrl4llm.models.grouped.backend import choose_kernel
 from jaxrl4llm.models.matmul import contract
+from jaxrl4llm.models.rounding import rounded_weights
 from jaxrl4llm.sharding.mesh import on_cpu
 from jaxrl4llm.sharding.rules import fitted, param_shardings, token_axes
 
@@ -38,7 +39,8 @@ def mixture_of_experts(
     Beside its matrices, `weights` may have a bias for each, and `scales` for the experts' shares.
     """
     weights = {
-        k: w.astype(x.dtype) if k in (*_MATRICES, "router") else w for k, w in weights.items()
+        k: rounded_weights(w, x.dtype) if k in (*_MATRICES, "router") else w
+        for k, w in weights.items()
     }
     placed = param_shardings({"experts": weights}, mesh, fsdp=False)["experts"]
     _, hidden, width = placed["up"].shard_shape(weights["up"].shape)

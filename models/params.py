@@ -9,6 +9,7 @@ import jax
 from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.models.config import DecoderConfig
 from jaxrl4llm.models.quantization import Quantization
+from jaxrl4llm.models.rounding import rounded_weights
 
 
 def without_tower(params: Params) -> Params:
@@ -48,7 +49,7 @@ def unstack(
 
 def with_matrices_in(params: Params, dtype: Any) -> Params:
     def cast(leaf: jax.Array) -> jax.Array:
-        return leaf.astype(dtype) if leaf.ndim > 1 and leaf.dtype.itemsize > 1 else leaf
+        return rounded_weights(leaf, dtype) if leaf.ndim > 1 and leaf.dtype.itemsize > 1 else leaf
 
     return dict(jax.tree.map(cast, params))
 
@@ -57,7 +58,9 @@ def for_inference(params: Params, dtype: Any) -> Params:
     """Converts a model that is not trained: stacked layers get matrices in the compute type."""
     if "layers" not in params or "frozen" in params:
         return params
-    layers = jax.tree.map(lambda x: x.astype(dtype) if x.ndim > 2 else x, params["layers"])
+    layers = jax.tree.map(
+        lambda x: rounded_weights(x, dtype) if x.ndim > 2 else x, params["layers"]
+    )
     return params | {"layers": layers}
 
 

@@ -265,7 +265,8 @@ def _score(parser: _Parser) -> None:
 def _export(parser: _Parser) -> None:
     parser.add("model", metavar="RUN", help=_MODEL_HELP)
     parser.add("folder", nargs="?", metavar="DIR", help="a new or empty folder; --push needs none")
-    parser.add("--dtype", help="float32 (the default; keeps every bit), bfloat16 or float16")
+    help = "float32 by default; give bfloat16 or float16 if another library will load it so"
+    parser.add("--dtype", help=help)
     parser.add("--adapter", action="store_true", help="of a LoRA run, only a PEFT adapter")
     parser.add("--push", metavar="REPO", help="upload it to this private repository on the hub")
     parser.add("--public", action="store_true", help="with --push, the repository may be public")

@@ -25,6 +25,7 @@ from jaxrl4llm.models.hf.export import checked_dtype, export, export_adapter, re
 from jaxrl4llm.models.hf.push import Destination
 from jaxrl4llm.models.lora import Adapter
 from jaxrl4llm.models.model import Model
+from jaxrl4llm.models.rounding import rounded_weights
 from jaxrl4llm.sharding import hosts
 from jaxrl4llm.sharding.memory import bytes_per_device
 
@@ -103,7 +104,9 @@ def _export_whole(
         has_adapter = model_source.lora and not model.decoder.config.classifier
         other = ", or export with --adapter" if has_adapter else ""
         if loss and hosts.is_leader():
-            _log.warning("%s To keep it all, leave out --dtype and load in float32%s.", loss, other)
+            _log.warning(
+                "%s To keep it exactly, leave out --dtype and load in float32%s.", loss, other
+            )
     return written
 
 
@@ -155,7 +158,7 @@ def _describe_rounding(
     """Says how much of training's change is lost in `dtype`, or returns `None` if little is."""
     if start is None:
         return (
-            f"rounding to {dtype} can undo training's small changes. How much was not measured, "
+            f"rounding to {dtype} keeps small changes only on average. The error was not measured, "
             "since the run's first weights are gone or do not fit beside these."
         )
     sums = np.zeros(4)
@@ -168,9 +171,9 @@ def _describe_rounding(
     if not change or max(undone / changed, np.sqrt(error / change)) < _NOTABLE:
         return None
     return (
-        f"in {dtype}, {undone / changed:.0%} of the weights that training changed are as they were "
-        f"before it, and the rounding error is {np.sqrt(error / change):.0%} of the size of its "
-        "change."
+        f"{dtype} keeps training's change only on average: {undone / changed:.0%} of the weights "
+        f"that it changed are as before, and the rounding error is {np.sqrt(error / change):.0%} "
+        "of the change's size."
     )
 
 
@@ -180,7 +183,8 @@ def _rounding(trained: jax.Array, start: jax.Array, dtype: str) -> jax.Array:
 
     def rounded(weights: jax.Array) -> jax.Array:
         # Without the barrier, the compiler may skip a conversion that is undone at once.
-        return jnp.asarray(jax.lax.optimization_barrier(weights.astype(dtype)), jnp.float32)
+        narrow = jax.lax.optimization_barrier(rounded_weights(weights, dtype))
+        return jnp.asarray(narrow, jnp.float32)
 
     change, kept = trained - start, rounded(trained) - rounded(start)
     terms = (change != 0, (change != 0) & (kept == 0), change**2, (kept - change) ** 2)

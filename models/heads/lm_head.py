@@ -9,6 +9,7 @@ from jaxrl4llm.base.protocols import Params
 from jaxrl4llm.models.attention.core import capped
 from jaxrl4llm.models.decoder import Decoder
 from jaxrl4llm.models.matmul import project
+from jaxrl4llm.models.rounding import rounded_weights
 
 # Finite, so that an entropy's `0 * logit` is 0, and it stays finite under a temperature.
 MASKED_LOGIT = -1e20
@@ -35,5 +36,9 @@ def without_forbidden(scores: jax.Array, forbidden: jax.Array | None) -> jax.Arr
 
 
 def head_matrix(decoder: Decoder, params: Params) -> jax.Array:
-    """Returns the head's `[V, D]` matrix, which may be the tied embedding table."""
-    return jnp.asarray(params["embedding" if decoder.config.tied else "head"])
+    """Returns the head's `[V, D]` matrix, which may be the tied embedding table.
+
+    It has the values that the sampler's does, whatever chunks it is then cut into.
+    """
+    table = params["embedding" if decoder.config.tied else "head"]
+    return jnp.asarray(rounded_weights(table, decoder.dtype), table.dtype)

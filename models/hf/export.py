@@ -35,6 +35,7 @@ from jaxrl4llm.models.hf.unread import take_unread
 from jaxrl4llm.models.hf.weight_map import Piece, pieces
 from jaxrl4llm.models.lora import Adapter
 from jaxrl4llm.models.model import Model, write_description
+from jaxrl4llm.models.rounding import rounded_weights
 from jaxrl4llm.sharding import hosts
 from jaxrl4llm.sharding.transfer import to_host
 
@@ -57,7 +58,8 @@ def export(
         params: The weights.
         folder: A new or empty folder.
         dtype: The weights' type. The default is float32, because RL's updates are often smaller
-            than the gaps between 16-bit numbers, which would round them away.
+            than the gaps between 16-bit numbers. Rounding here keeps them on average, which a
+            library that loads float32 weights in 16 bits does not.
         shard_bytes: Weights beyond this size are split over several files.
     """
     dtype = checked_dtype(dtype)
@@ -196,7 +198,7 @@ def _tensors(model: Model, weights: _WeightFetcher, dtype: str) -> Iterator[tupl
     for (_, layer), parameters in together.items():
         plain: dict[str, np.ndarray] = {}
         for path, parts in parameters.items():
-            array = weights.fetch(path, layer).astype(jnp.dtype(dtype), copy=False)
+            array = rounded_weights(weights.fetch(path, layer), dtype)
             for piece in parts:
                 plain |= piece.split(array[piece.index[1:]])
         yield from as_stored(FAMILIES[config.family], plain).items()

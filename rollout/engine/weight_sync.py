@@ -28,6 +28,7 @@ from jaxrl4llm.models.params import (
     without_tower,
 )
 from jaxrl4llm.models.quantization import Quantization
+from jaxrl4llm.models.rounding import rounded_weights
 from jaxrl4llm.sharding.memory import bytes_per_device, program_bytes
 from jaxrl4llm.sharding.mesh import device_memory
 from jaxrl4llm.sharding.rules import param_shardings, placed_shapes, replicated
@@ -141,7 +142,7 @@ def _shared_for_sampling(decoder: Decoder, params: Params) -> Params:
             return array
         if same_device_order(mesh_of(array) or decoder.mesh, decoder.mesh):
             return paced(decoder.mesh, _caster(like.dtype, like.sharding)(array))
-        return move(array.astype(like.dtype), like.sharding)
+        return move(rounded_weights(array, like.dtype), like.sharding)
 
     target, listed = _placed(decoder, _frozen_shapes(decoder, params)), _listed(params)
     if decoder.quantization:
@@ -163,7 +164,7 @@ def _rounder(quantization: Quantization) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _caster(dtype: Any, sharding: Any) -> Any:
-    return jax.jit(lambda array: array.astype(dtype), out_shardings=sharding)
+    return jax.jit(lambda array: rounded_weights(array, dtype), out_shardings=sharding)
 
 
 class _Conversion:

@@ -21,6 +21,7 @@ from jaxrl4llm.base.records import Completion, Request, RequestId
 from jaxrl4llm.base.secrets.api_keys import require_private
 from jaxrl4llm.models.freezing import folded
 from jaxrl4llm.models.model import Model
+from jaxrl4llm.models.rounding import rounded_weights
 from jaxrl4llm.rollout.pools import tls, wire
 from jaxrl4llm.runtime.threads import in_background
 from jaxrl4llm.sharding import hosts
@@ -222,7 +223,7 @@ class RemotePool:
                         continue
                     is_frozen = self._model.decoder.frozen
                     dtype = leaf.dtype if is_frozen else wire.leaf_dtype(leaf.shape, self._dtype)
-                    data = leaf.astype(dtype, copy=False)
+                    data = rounded_weights(leaf, dtype)
                     seconds = self._seconds + leaf.nbytes / _SLOWEST_BYTES_A_SECOND
                     await self._post(f"weights/{number}", seconds, data=io.BytesIO(data.tobytes()))
                 await self._post("publish", _START_SECONDS, json=version)

@@ -85,10 +85,12 @@ def test_an_export_says_how_much_of_training_its_rounding_loses(old, dtype, capl
 
     run.params = jax.tree.map(lambda a, b: a + (b - a) / 200, first, trained)
     exact, rounded = (weights(run.export(old / kind, dtype=kind)) for kind in ("float32", dtype))
-    start, exact, rounded = (
-        np.concatenate([one[name].ravel() for name in start]) for one in (start, exact, rounded)
+    before = weights(load(old / "model").export(old / "before", dtype=dtype))
+    start, before, exact, rounded = (
+        np.concatenate([one[name].ravel() for name in start], dtype=np.float32)
+        for one in (start, before, exact, rounded)
     )
-    change, kept = exact - start, np.float32(rounded) - np.float32(start.astype(rounded.dtype))
+    change, kept = exact - start, rounded - before
     want = np.mean(kept[change != 0] == 0), np.linalg.norm(kept - change) / np.linalg.norm(change)
     (message,) = [one for one in caplog.messages if "rounding" in one]
     assert list(map(int, re.findall(r"(\d+)%", message))) == pytest.approx(

@@ -13,6 +13,7 @@ from jaxrl4llm.algorithms import Algorithm
 from jaxrl4llm.models.heads.logprobs import Chunking, logp_and_entropy
 from jaxrl4llm.models.hf.config import parse_config
 from jaxrl4llm.models.hf.export import export
+from jaxrl4llm.models.params import unstack
 from tests.reference.unpacked import unpacked_logp
 from tests.support import ONE_DEVICE, ROOT, tiny
 from tests.support.comparing import assert_trees_close, assert_trees_identical
@@ -93,8 +94,14 @@ def test_sharded_bfloat16_files_load(policy, tmp_path):
     folder = export(policy.model, policy.params, tmp_path, dtype="bfloat16", shard_bytes=20_000)
     assert len(list(folder.glob("model-*-of-*.safetensors"))) > 1
     assert json.loads((folder / "config.json").read_text())["dtype"] == "bfloat16"
-    rounded = jax.tree.map(lambda x: x.astype("bfloat16").astype("float32"), policy.params)
-    assert_trees_identical(jaxrl4llm.load(folder, mesh=ONE_DEVICE).params, rounded)
+    loaded = jaxrl4llm.load(folder, mesh=ONE_DEVICE).params
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=2**-7), loaded, policy.params)
+    # The matrices are those that a run in bfloat16 samples with.
+    decoder = policy.model.decoder
+    sampled, exported = (
+        unstack(decoder.config, each, "bfloat16") for each in (policy.params, loaded)
+    )
+    assert_trees_identical(exported["layers"][1]["qkv"], sampled["layers"][1]["qkv"])
 
 
 def test_export_never_overwrites(policy, tmp_path):
