@@ -16,7 +16,7 @@ WORKERS := -n auto --maxprocesses 4 --dist worksteal
 # Only its own tier collects that folder, whose imports are slow.
 UNIT := --ignore tests/integration
 
-.PHONY: demo test test-quick test-slow test-learning test-long test-integration parity bytecode
+.PHONY: demo test test-quick test-slow test-learning test-long test-integration test-gpu parity bytecode
 .PHONY: lint format reference bench compare fits soak fuzz
 
 demo: $(VENV)/installed
@@ -39,6 +39,13 @@ test-integration: bytecode
 	@$(MAKE) --no-print-directory $(VENV)/libtpu || echo 'WARNING: libtpu did not install, so its tests are skipped.'
 	$(OFFLINE) $(PYTEST) $(WORKERS) -m integration tests/integration
 	PYTHONPATH=$(VENV)/tokenizers-0 $(PYTEST) tests/models/test_tokenizer.py
+
+# It needs a GPU and the extra `cuda`. A GPU compiles slowly, so these are the tests that it bears on.
+test-gpu: bytecode
+	TEST_PLATFORM=cuda $(PYTEST) -n auto --maxprocesses 8 --dist worksteal -m 'quick or slow' \
+	tests/learner/test_sixteen_bits.py tests/learner/test_float16.py tests/learner/test_lora.py \
+	tests/models/test_frozen.py tests/models/test_quantization.py tests/models/test_rounding.py \
+	tests/rollout/test_routes.py tests/rollout/test_sampler.py tests/training/test_memory.py
 
 parity: $(VENV)/installed-dev $(TORCH_VENV)/installed
 	$(TORCH_VENV)/bin/python -m tests.reference.with_families

@@ -17,7 +17,7 @@ from jaxrl4llm.models.own.decoder import MODEL_TYPE, FlaxDecoder
 from jaxrl4llm.models.params import parameter_count
 from jaxrl4llm.models.quantization import Quantization
 from jaxrl4llm.sharding.hardware import lacks_bfloat16
-from jaxrl4llm.sharding.mesh import ModelDimensions, check_layout, make_mesh, on_cpu
+from jaxrl4llm.sharding.mesh import ModelDimensions, check_layout, make_mesh
 from jaxrl4llm.sharding.placement import Placement
 
 _COMPUTE_DTYPES = ("float32", "bfloat16", "float16")
@@ -103,14 +103,20 @@ def read_model_spec(
 
 
 def make_model_spec(config: DecoderConfig, placement: Placement, dtype: str | None) -> ModelSpec:
-    """Places a model. `dtype` defaults to float32 on a CPU, and elsewhere to the 16 bits it has."""
+    """Places a model, which computes in `dtype` or else in its devices' default."""
     single = make_mesh({}, placement.devices[:1])
-    half = "float16" if lacks_bfloat16(placement.devices[0]) else "bfloat16"
-    dtype = dtype or ("float32" if on_cpu(single) else half)
+    dtype = dtype or default_dtype(placement.devices[0])
     if dtype not in _COMPUTE_DTYPES:
         raise unknown("dtype", dtype, _COMPUTE_DTYPES)
     unplaced = Decoder(config, single, jnp.dtype(dtype), config.vocab_size)
     return ModelSpec(_placed(unplaced, placement), placement)
+
+
+def default_dtype(device: Any) -> str:
+    """Returns float32 for a CPU, and for an accelerator the 16 bits that it has."""
+    if device.platform == "cpu":
+        return "float32"
+    return "float16" if lacks_bfloat16(device) else "bfloat16"
 
 
 def _placed(decoder: Decoder, placement: Placement) -> Decoder:

@@ -11,6 +11,12 @@ from hypothesis import settings
 
 import jaxrl4llm
 from jaxrl4llm.cli.main import main
+from tests.accelerator import (
+    PLATFORM,
+    default_to_float32,
+    exact_products,  # noqa: F401
+    pytest_runtest_makereport,  # noqa: F401
+)
 from tests.support import ONE_DEVICE, tiny
 from tests.support.files import write_data
 from tests.support.shared_programs import shared_programs  # noqa: F401
@@ -25,9 +31,10 @@ TIERS = {
 }
 _TESTS = Path(__file__).parent
 _CACHE = _TESTS.parent / ".pytest_cache" / "xla"
+_PLATFORMS = "cpu" if PLATFORM == "cpu" else f"{PLATFORM},cpu"
 
 # In the environment too, so that the processes which tests start share the compilations.
-os.environ.update(JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(JAX_PLATFORMS=_PLATFORMS, HF_HUB_DISABLE_TELEMETRY="1")
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(_CACHE)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 # Idle BLAS threads spin, and every core already has a worker.
@@ -38,7 +45,10 @@ if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer has
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
     # Splitting a program among threads adds a fifth to the work of compiling it.
     os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
-jax.config.update("jax_platforms", "cpu")
+if PLATFORM != "cpu":  # The workers share one device.
+    os.environ.update(XLA_FLAGS="--xla_gpu_autotune_level=0", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    default_to_float32()
+jax.config.update("jax_platforms", _PLATFORMS)
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_compilation_cache_dir", str(_CACHE))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -26,6 +26,7 @@ from tests.support import ONE_DEVICE
 from tests.support.comparing import assert_trees_close, assert_trees_identical, without_timing
 from tests.support.learners import learner, reply
 
+pytestmark = pytest.mark.usefixtures("exact_products")
 KINDS = pytest.mark.parametrize("kind", MODULES)
 ROWS = [{"prompt": f"{a}{b}=", "answer": (b + 1) % 5} for a in range(5) for b in range(5)]
 

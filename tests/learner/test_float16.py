@@ -11,6 +11,7 @@ import jaxrl4llm
 from jaxrl4llm import RunFailed, UsageError, collate
 from jaxrl4llm.algorithms import token_mean
 from jaxrl4llm.learner.optimization.loss_scale import LossScale
+from tests.accelerator import only_on_cpu
 from tests.support import ONE_DEVICE, SHORT_ROWS
 from tests.support.comparing import assert_trees_identical, without_timing
 from tests.support.files import read_lines
@@ -70,6 +71,7 @@ def test_the_scale_doubles_after_25_finite_updates_in_a_row():
 
 
 @pytest.mark.slow
+@only_on_cpu("a GPU sums gradients in no fixed order")
 def test_a_run_resumes_with_its_scale(flags, tmp_path):
     def train(name, steps):
         changes = {"dtype": "float16", "steps": steps, "eval_every": 0, "out": tmp_path / name}

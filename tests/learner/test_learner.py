@@ -26,6 +26,7 @@ from jaxrl4llm.algorithms import (
     topr,
 )
 from jaxrl4llm.learner.packing.pack import Layout, pack
+from tests.accelerator import only_on_cpu
 from tests.reference.unpacked import unpacked_logp
 from tests.support import ONE_DEVICE
 from tests.support.comparing import assert_trees_close, assert_trees_identical
@@ -187,6 +188,7 @@ def test_an_unscored_sample_is_left_out_and_not_counted_as_zero(policy):
 
 
 @pytest.mark.parametrize("junk", [np.nan, np.inf])
+@only_on_cpu("a GPU sums gradients in no fixed order")
 def test_junk_in_masked_slots_reaches_no_weight_or_metric(policy, junk):
     batch = BATCH.keep(np.arange(16) != 5)
     spoiled = replace(

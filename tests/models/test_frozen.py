@@ -14,6 +14,7 @@ from jaxrl4llm.models.frozen import FrozenForm, dequantized, quantize
 from jaxrl4llm.models.hf.load import published_dtype, read_weights
 from jaxrl4llm.models.layers.parts import Linear
 from jaxrl4llm.rollout.engine.weight_sync import copy_for_sampling, unshared_bytes
+from tests.accelerator import only_on_cpu
 from tests.support import ONE_DEVICE, tiny
 from tests.support.comparing import assert_trees_close, assert_trees_identical
 from tests.support.learners import learner
@@ -79,6 +80,7 @@ def test_loading_finds_the_inputs_that_are_large(policy):
         ("float16", "float32", "int4", FrozenForm("int4", "float16")),
     ],
 )
+@only_on_cpu("an accelerator can use more types")
 def test_a_base_stays_as_published_where_the_device_can_use_that(
     policy, compute, published, wanted, form
 ):
@@ -144,4 +146,4 @@ def test_in_bfloat16_a_layer_shows_all_of_an_adapter_that_merging_would_hide(pol
         return ((outputs(**weights) - outputs(kernel=kernel)) * exact).sum() / (exact**2).sum()
 
     assert share_seen(kernel=kernel, a=a, b=b) == pytest.approx(1, abs=0.03)
-    assert share_seen(kernel=kernel.astype(np.float32) + change) < 0.5
+    assert share_seen(kernel=(kernel.astype(np.float32) + change).astype(kernel.dtype)) < 0.5

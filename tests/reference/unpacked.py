@@ -8,6 +8,7 @@ from jaxrl4llm.models.params import unstack
 from tests.support import tiny
 
 
+@jax.default_matmul_precision("highest")
 def unpacked_hidden(decoder, params, batch, watch=lambda weights: None):
     """Returns the hidden states that predict the replies' tokens, with one sequence in each row.
 
@@ -41,6 +42,7 @@ def unpacked_hidden(decoder, params, batch, watch=lambda weights: None):
     return hidden[np.arange(len(tokens))[:, None], places]
 
 
+@jax.default_matmul_precision("highest")
 def unpacked_logp(decoder, params, batch):
     """Returns the log-probabilities of the replies' tokens, from whole logits."""
     logits = unpacked_hidden(decoder, params, batch) @ params["embedding"][: tiny.TOKEN_COUNT].T

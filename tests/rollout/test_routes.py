@@ -28,6 +28,7 @@ def assert_recorded(mixture):
         ), cache
 
     @jax.jit
+    @jax.default_matmul_precision("highest")
     def routes(params, tokens):
         decoder, positions = mixture.model.decoder, jnp.arange(LONGEST)[None]
         return decoder.apply_with_routes(params, decoder.embed(params, tokens), positions, attend)[

@@ -22,6 +22,7 @@ from jaxrl4llm.models.quantization import Quantization
 from jaxrl4llm.rollout.engine import engine as engine_module
 from jaxrl4llm.rollout.engine.engine import Engine, clear_program_cache
 from jaxrl4llm.rollout.engine.token_sampling import settings_for
+from tests.accelerator import only_on_cpu
 from tests.reference.unpacked import unpacked_logp
 from tests.support import ONE_DEVICE, tiny
 from tests.support.learners import learner, mesh_for
@@ -208,6 +209,7 @@ def test_shared_programs_keep_no_weights_or_pages_alive(policy):
     assert arrays and all(array() is None for array in arrays)
 
 
+@only_on_cpu("an accelerator's chunks are larger")
 def test_a_prompt_is_prefilled_once_and_prompts_share_chunks(policy):
     sampler = sampler_for(policy, slots=27)
     sampler.complete(REQUESTS[:27])
@@ -230,6 +232,7 @@ def test_the_pages_that_prompts_begin_with_are_computed_once(policy, sampler):
     assert_same_replies(together, [sampler.complete([request])[0] for request in requests])
 
 
+@only_on_cpu("an accelerator reads results one dispatch later")
 def test_new_weights_share_no_page_of_the_old(policy, sampler):
     sampler.submit(Request((0,), PROMPTS[4], Sampling(24, 0.0)))
     sampler.step()
@@ -302,6 +305,7 @@ def test_a_request_that_cannot_fit_alone_is_refused_with_its_sizes(policy):
         sampler_for(policy, cache_tokens=90)
 
 
+@only_on_cpu("an accelerator reads results one dispatch later")
 def test_a_freed_slot_is_refilled_before_another_token_is_decoded(sampler):
     for number, budget in enumerate([3, 24, 24, 24, 4]):
         sampler.submit(Request((number,), PROMPTS[1], Sampling(budget, 0.0)))
@@ -310,6 +314,7 @@ def test_a_freed_slot_is_refilled_before_another_token_is_decoded(sampler):
     assert [completion.request.id for completion in sampler.step()] == [(4,)]
 
 
+@only_on_cpu("an accelerator reads results one dispatch later")
 def test_tokens_carry_the_version_that_sampled_them(policy, sampler):
     request = Request((0,), PROMPTS[1], Sampling(24, 0.0))
     sampler.submit(request)
@@ -321,6 +326,7 @@ def test_tokens_carry_the_version_that_sampled_them(policy, sampler):
     assert_same_replies(sampler.complete([request]), fresh.complete([request]))
 
 
+@only_on_cpu("an accelerator reads results one dispatch later")
 def test_aborted_requests_leave_no_trace(sampler, completions):
     for number in range(6):
         sampler.submit(Request((number,), PROMPTS[1], Sampling(24, 0.0)))

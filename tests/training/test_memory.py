@@ -14,6 +14,7 @@ from jaxrl4llm.learner import learner as learner_module
 from jaxrl4llm.learner.optimization.offload import HOST
 from jaxrl4llm.sharding import gpu_pool
 from jaxrl4llm.sharding.memory import GIB
+from tests.accelerator import only_on_cpu
 from tests.support import ONE_DEVICE, SHORT_ROWS, tiny
 from tests.support.comparing import assert_trees_close
 from tests.support.learners import learner, random_groups
@@ -35,6 +36,7 @@ def bytes_by_place(tree):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "mesh"), [("adamw", "fsdp=2,tensor=2"), ("muon", ONE_DEVICE)])
+@pytest.mark.usefixtures("exact_products")
 def test_an_offloaded_optimiser_makes_the_same_updates(model_folder, name, mesh):
     loaded, states = jaxrl4llm.load(model_folder, mesh=mesh), []
     for offload in (False, True):
@@ -86,6 +88,7 @@ def test_the_samplers_weights_are_gone_during_an_update_and_counted_so(
 
 
 @pytest.mark.slow
+@only_on_cpu("a GPU's limit must leave room for CUDA")
 def test_a_refusal_comes_before_the_weights_and_names_the_least_change_that_fits(
     flags, tmp_path, monkeypatch
 ):
@@ -110,6 +113,7 @@ def test_a_refusal_comes_before_the_weights_and_names_the_least_change_that_fits
 @pytest.mark.parametrize(
     ("limit", "theirs", "share"), [(None, None, 0.9), (4.5, None, 0.25), (4.5, "0.1", 0.1)]
 )
+@only_on_cpu("a real GPU's share is set already")
 def test_jax_is_told_to_take_no_more_of_a_gpu_than_the_limit(
     tmp_path, monkeypatch, limit, theirs, share
 ):
