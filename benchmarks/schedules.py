@@ -68,7 +68,7 @@ def environments(model: Path, scratch: Path, usual: float, share: float) -> Iter
     )
     for name, recipe, extra, steps in [
         ("synchronous", "starpo", [], 25),
-        ("flash", "flash", [], 60),
+        ("flash", "flash", ["Schedule.warm_up = 0"], 60),
         ("synchronous, with twice the environments", "starpo", racing, 25),
     ]:
         schedule = build_run([recipe], {}, extra)[0].schedule or Schedule(lockstep=False)

@@ -6,8 +6,6 @@ The target is the first method's mean held-out accuracy after 40 steps. Every ru
 and its cost is interpolated between the evaluations around its first crossing.
 """
 
-import asyncio
-import random
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -17,15 +15,10 @@ import numpy as np
 
 import jaxrl4llm
 from experiments import paired, running_sums
+from experiments.slow_rewards import slowly_exact
 from experiments.studies import decoded, recipes_of
 
 EVERY = 5
-
-
-async def slowly_exact(completion: str, answer: str) -> float:
-    """Stands for a remote judge: it takes 0.1 seconds at the median, and now and then 1."""
-    await asyncio.sleep(min(0.1 * random.Random(completion + answer).lognormvariate(0, 1), 1))
-    return float(completion == answer)
 
 
 class Race(NamedTuple):

@@ -38,7 +38,11 @@ def main(folder: str = "runs/orders") -> None:
         # A run has no checkpoint before its first step, so this is the warm-up and one step.
         short = {"steps": 1, "lr": 3e-4, "eval_every": 0, "out": out / f"warmed-{seed}"}
         warmed = jaxrl4llm.train(
-            "palette", model=path, **flags | short, seed=seed, bindings="Palette.share = 1.0"
+            "palette",
+            model=path,
+            **flags | short,
+            seed=seed,
+            bindings=["Palette.share = 1.0", "Palette.warm_up = 10"],
         )
         fitted = RunFolder(warmed.path).read_fitted(Palette.name)
         asked = rows[seed * PROMPTS : (seed + 1) * PROMPTS]

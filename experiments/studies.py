@@ -63,8 +63,10 @@ _DECODED = {"Tokens decoded a step": lambda run: fmean(map(decoded, run.metrics)
 _TIES = {"Tied groups trained on": mean("tied_trained_groups", "tied_groups")}
 # With a slot for every reply in flight, none waits for newer weights.
 _LOCKSTEP = ["Schedule.lockstep = True", "Rollout.slots = 1600"]
+_NEVER_ENDED = ["Palette.min_wins = 0.0"]
 _FAST = "learning_rate = 1e-3"
-_STALE, _NO_CLIP = ["Schedule.max_age = 24", *_LOCKSTEP], "importance_weights.clip = None"
+_STALE = ["Schedule.max_age = 24", "Schedule.warm_up = 0", *_LOCKSTEP]
+_NO_CLIP = "importance_weights.clip = None"
 STUDIES = {
     "methods": Study(
         running_sums.pretrain,
@@ -128,8 +130,12 @@ STUDIES = {
         {
             "grpo": [],
             "palette": [],
-            "palette (every reply)": ["Palette.share = 1.0"],
-            "palette (every reply, 8 vectors)": ["Palette.share = 1.0", "Palette.length = 8"],
+            "palette (never ended)": _NEVER_ENDED,
+            "palette (never ended, warmed up)": [*_NEVER_ENDED, "Palette.warm_up = 10"],
+            "palette (as in the paper)": [
+                *(*_NEVER_ENDED, "Palette.warm_up = 10"),
+                *("Palette.share = 1.0", "Palette.length = 8"),
+            ],
         },
     ),
     "plasticity": Study(

@@ -196,6 +196,8 @@ class PromptScheduler:
         most = schedule.prompts_in_flight(self._prompts)
         if self.is_long_round:  # Nothing is started that would have to race the deferred prompts.
             most = min(most, (1 + schedule.max_age) * self._prompts)
+        if schedule.warm_up:
+            most = min(most, (1 + self._version // schedule.warm_up) * self._prompts)
         unreplaced = max(self._filtered - self._refills * self._prompts, 0)
         return most - len(self.in_flight) - self._in_training - unreplaced
 

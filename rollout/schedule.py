@@ -22,6 +22,8 @@ class Schedule:
         lockstep: Timing changes no decision, so a run repeats.
         stream: Sums finished groups' gradients while the rest decode.
         layouts: Further meshes of the sampler, each of which may have `slots=16` or `slots=25%`.
+        warm_up: Sampling may run one step further ahead after every so many steps. 0 lets it
+            run fully ahead from the start.
     """
 
     max_age: int = 0
@@ -33,9 +35,10 @@ class Schedule:
     lockstep: bool = True
     stream: bool = False
     layouts: Sequence[str] = ()
+    warm_up: int = 0
 
     def __post_init__(self) -> None:
-        require_at_least(0, self, "max_age")
+        require_at_least(0, self, "max_age", "warm_up")
         require_at_least(1, self, "prompt_factor", "sample_factor")
         require(
             not (self.stream and self.max_age),

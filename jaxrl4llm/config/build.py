@@ -53,7 +53,10 @@ _LORA_RATE_FACTOR = 10
 _EARLIER_DEFAULTS = {
     "Critics.head_rate": "None",
     "Palette.length": "8",
+    "Palette.min_wins": "0.0",
     "Palette.share": "1.0",
+    "Palette.warm_up": "10",
+    "Schedule.warm_up": "0",
     "attention_credit.signs": "'positive'",
     "attention_scores.farthest": "50",
     "importance_weights.clip": "None",

@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, cast
 
 from jaxrl4llm.base.records import Group, Reply, Sampling, Score, Task
@@ -47,6 +48,7 @@ def simulate(
 
     `run` has the keywords `prompts`, `samples`, `steps` and `seed`.
     """
+    schedule = replace(schedule, warm_up=0)  # What counts is the speed of a long run.
     shares: Sequence[float] = _SHARES if schedule.decodes_during_updates else [1.0]
     shares = [cluster.rollout_share] if cluster.rollout_share else shares
     counts = {min(max(round(share * chips), 1), chips) for share in shares}

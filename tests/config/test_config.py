@@ -180,6 +180,8 @@ def test_a_resumed_run_keeps_a_default_that_has_changed_since(monkeypatch):
     old = {"Palette.length": "8", "attention_scores.farthest": "50"}
     monkeypatch.setattr("jaxrl4llm.config.build._resumed_settings", lambda: old)
     assert list(map(recorded().get, names)) == ["8", "'positive'", "50"]
+    assert list(map(recorded().get, ("Palette.warm_up", "Palette.min_wins"))) == ["10", "0.0"]
+    assert build_run(["flash"], {}, [])[0].schedule.warm_up == 0
     assert recorded("Palette.length = 2")["Palette.length"] == "2"
 
 

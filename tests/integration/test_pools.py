@@ -20,6 +20,7 @@ from tests.support.marks import loopback_only
 
 pytestmark = loopback_only
 RAGGED = [f"Sampling.stop_ids = {list(range(14))}", "Rollout.tokens_per_dispatch = 2"]
+AHEAD = "Schedule.warm_up = 0"
 SGD = ["Updates.optimizer = @optax.sgd()", "optax.sgd.learning_rate = 0.1"]
 
 
@@ -41,7 +42,7 @@ def pool(model):
 @pytest.mark.parametrize("recipe", ["flash", "rollpacker"])
 def test_a_schedule_runs_on_two_hosts(flags, tmp_path, recipe):
     flags = flags | {"prompts": 4, "steps": 6, "lr": None, "eval_every": 3, "max_new_tokens": 24}
-    bindings = [word for binding in [*RAGGED, *SGD] for word in ("-b", binding)]
+    bindings = [word for binding in [*RAGGED, *SGD, AHEAD] for word in ("-b", binding)]
     arguments = as_arguments(flags | {"mesh": "rollout: devices=1", "out": tmp_path / "two"})
     with two_hosts(["-m", "jaxrl4llm", "train", recipe, *arguments, *bindings]) as hosts:
         alone = jaxrl4llm.train(recipe, **flags, bindings=[*RAGGED, *SGD], out=tmp_path / "one")
@@ -87,6 +88,7 @@ def test_a_run_saves_when_its_last_pool_dies_and_resumes_on_a_new_one(
         "eval_every": eval_every,
         "save_every": 0,
         "steps": 12,
+        "bindings": AHEAD,
         "out": tmp_path / "run",
     }
     publish = RemotePool.set_params

@@ -19,7 +19,7 @@ from tests.reference.unpacked import unpacked_logp
 from tests.support import ONE_DEVICE, SHORT_ROWS
 from tests.support.comparing import assert_trees_close
 from tests.support.files import read_lines, write_rows
-from tests.support.learners import learner
+from tests.support.learners import learner, reply
 from tests.support.plugins import run_context, step_context
 
 PROMPT = tuple(range(40, 70))
@@ -118,6 +118,39 @@ def test_the_schedules_give_a_share_of_each_group_its_own_prefix(
         16 - count
     )
     assert len({request.embeddings.tobytes() for request in edited[:count]}) == count
+
+
+def compared(prefixed, plain):
+    """Returns a group with these rewards, whose first replies have a prefix."""
+    bare = reply(PROMPT, [1])
+    other = replace(bare, request=bare.request.with_prefix(np.zeros((1, 4))))
+    return Group.of([other] * len(prefixed) + [bare] * len(plain), [*prefixed, *plain])
+
+
+@pytest.mark.parametrize(("min_wins", "ends"), [(0.0, False), (0.2, False), (0.3, True)])
+def test_prefixes_are_trained_on_once_they_have_won_enough_and_otherwise_end(
+    policy, min_wins, ends
+):
+    # Of four untied pairs, the prefix wins one. The second group tells nothing.
+    groups = [compared([0.5, None], [0.0, 0.5, 1.0, 1.0, 2.0]), compared([1.0], [1.0])] * 10
+    palette, ctx = Palette(share=1.0, min_wins=min_wins), step_context(run_context(policy.model))
+    # From 37 groups on, a quarter is three standard errors below a half.
+    for is_trained, has_ended in (not min_wins, False), *[(not ends, False)] * 2, (not ends, ends):
+        result = palette.after_rollout(ctx, groups)
+        ctx = replace(ctx, state=result.state)
+        assert result.metrics == {"prefix_wins": 0.25, "prefixes_ended": has_ended}
+        assert [e.kept for e in result.groups[0].trajectories] == [is_trained] * 2 + [True] * 5
+    if ends:  # For good, though replies that were in flight now win.
+        assert palette.after_rollout(ctx, [compared([1], [0])] * 99).metrics["prefixes_ended"]
+        assert palette.edit_request(ctx, request := Request((0, 0), PROMPT)) is request
+
+
+def test_a_group_with_only_prefixes_is_trained_on(policy):
+    result = Palette().after_rollout(
+        step_context(run_context(policy.model)), [compared([0, 1], [])]
+    )
+    assert all(episode.kept for episode in result.groups[0].trajectories)
+    assert result.metrics["prefix_wins"] is None
 
 
 @pytest.mark.slow

@@ -346,7 +346,8 @@ def test_saturn_begins_with_its_easiest_problems(flags, tmp_path):
 
 @pytest.mark.slow
 def test_a_schedule_keeps_a_plug_ins_extra_samples_with_their_group(flags, tmp_path):
-    run = train(flags, tmp_path, "flash dars hints", bindings=["Hints.train_on = 'plain'"])
+    bindings = ["Hints.train_on = 'plain'", "Schedule.warm_up = 0"]
+    run = train(flags, tmp_path, "flash dars hints", bindings=bindings)
     assert set(values(run, "kept_groups")) == {4} and max(values(run, "group_size")) > 4
     for step in run.metrics:
         ids = [tuple(s["id"]) for s in read_lines(tmp_path / f"samples/{step['step']:06d}.jsonl")]

@@ -35,6 +35,7 @@ schedules = st.builds(
     overlap=st.booleans(),
     interrupt=st.booleans(),
     lockstep=st.booleans(),
+    warm_up=st.integers(0, 3),
 )
 workloads = st.builds(
     Workload,
@@ -178,6 +179,17 @@ def test_the_smallest_batch_with_no_age_makes_progress(factor):
     for step in range(5):
         (group,) = take(source, step)
         assert {v for turn in group.turns for v in turn.completion.versions} == {step}
+
+
+def test_a_warm_up_allows_one_more_step_of_staleness_at_a_time():
+    source, ages = source_of(replace(FLASH, max_age=2, warm_up=3), Workload(20.0, 0.0)), []
+    for step in range(13):
+        turns = [turn for group in take(source, step) for turn in group.turns]
+        ages.append(step - min(turn.completion.versions[0] for turn in turns))
+        while source.overlap():
+            pass
+    # Prompts that start during step 3 are the first to be trained on a step later.
+    assert ages == [0] * 4 + [1] * 4 + [2] * 5
 
 
 def test_four_short_rounds_fill_a_long_one_with_the_slowest_prompts():

@@ -55,6 +55,8 @@ REQUESTS = [
 ]
 # Replies then stop at lengths of their own.
 RAGGED = [SHORT_ROWS, f"Sampling.stop_ids = {list(range(14))}", "Rollout.tokens_per_dispatch = 2"]
+# So that a run of a few steps has stale samples.
+AHEAD = [*RAGGED, "Schedule.warm_up = 0"]
 
 
 def sampler_for(policy, slots):
@@ -266,7 +268,7 @@ class Erratic(Signals):
     ids=["filtered", "episodes"],
 )
 def test_lockstep_repeats_whatever_the_timing(flags, tmp_path, recipes, changes):
-    bindings = [*RAGGED, "Schedule.lockstep = True", "Schedule.sample_factor = 1.5"]
+    bindings = [*AHEAD, "Schedule.lockstep = True", "Schedule.sample_factor = 1.5"]
     first, other = (
         jaxrl4llm.train(*recipes, **flags | changes, bindings=bindings, out=tmp_path / name)
         for name in "ab"
@@ -282,7 +284,7 @@ def test_lockstep_repeats_whatever_the_timing(flags, tmp_path, recipes, changes)
 @pytest.mark.parametrize("recipe", ["rollpacker", "flash"])
 def test_a_resumed_run_trains_on_each_prompt_once(flags, tmp_path, recipe):
     options = flags | {"prompts": 4, "steps": 6, "eval_every": 0, "out": tmp_path}
-    bindings = [*RAGGED, "Run.keep_checkpoints = 3"]
+    bindings = [*AHEAD, "Run.keep_checkpoints = 3"]
     first = jaxrl4llm.train(recipe, **options, bindings=bindings)
     for step in "46":
         shutil.rmtree(tmp_path / "checkpoints" / step)
@@ -334,7 +336,7 @@ def test_decoding_goes_on_while_the_learner_has_not_answered(flags, tmp_path):
         mock.patch("jaxrl4llm.sharding.waiting.is_ready", lambda tree: False),
         mock.patch.object(RolloutSource, "overlap", noted),
     ):
-        bindings = [*RAGGED, "Rollout.slots = 4", "Run.reward = 'last_number'"]
+        bindings = [*AHEAD, "Rollout.slots = 4", "Run.reward = 'last_number'"]
         run = jaxrl4llm.train("flash", **options, bindings=bindings, out=tmp_path)
     assert sources[-1] > sources[0] and run.metrics[1]["waited_seconds"]["decoding"] == 0
 
@@ -349,7 +351,7 @@ def test_what_stops_the_sampler_reaches_the_caller_and_leaves_no_thread(flags, t
 
     before, options = set(threading.enumerate()), flags | {"prompts": 4, "steps": 50, "lr": 0.006}
     with mock.patch.object(Sampler, "step", failing), pytest.raises(type(error)) as raised:
-        jaxrl4llm.train("flash", **options, bindings=RAGGED, out=tmp_path)
+        jaxrl4llm.train("flash", **options, bindings=AHEAD, out=tmp_path)
     assert raised.value is error and len(read_lines(tmp_path / "metrics.jsonl")) < 8
     # The process has one event loop, which later runs use too.
     for thread in set(threading.enumerate()) - before:
