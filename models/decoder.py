@@ -24,6 +24,7 @@ from jaxrl4llm.models.recurrent.cached import StateLayer
 from jaxrl4llm.models.recurrent.delta_rule import Recur
 from jaxrl4llm.models.recurrent.packed import whole_rows
 from jaxrl4llm.models.rope import Rotation, rotation, stored_rotation
+from jaxrl4llm.models.rounding import rounded_rows
 from jaxrl4llm.models.vision.config import AXES
 from jaxrl4llm.models.vision.tower import tower_shapes
 from jaxrl4llm.sharding.mesh import on_one_cpu
@@ -101,9 +102,10 @@ class Decoder:
         Qwen's images have more features than `D`, and so then have all tokens: `D` to add after
         each of the first few layers, and last the `AXES` shifts of their rotary positions.
         """
-        looked_up = jnp.asarray(params["embedding"][tokens], jnp.float32)
+        looked_up = rounded_rows(params["embedding"], tokens, self.dtype)
         if self.config.layer_input_width:
-            looked_up = jnp.dstack([looked_up, params["layer_embedding"][tokens]])
+            by_layer = rounded_rows(params["layer_embedding"], tokens, self.dtype)
+            looked_up = jnp.dstack([looked_up, by_layer])
         if self.mesh.shape["sequence"] > 1 and min(tokens.shape) > 1:
             # Asked to trade features for rows and tokens at once, the compiler gathers everything.
             looked_up = constrain(looked_up, self.mesh, ROWS, None, "sequence")
@@ -123,7 +125,8 @@ class Decoder:
     def first_inputs(self, params: Params, embeddings: jax.Array, positions: Any) -> jax.Array:
         """Returns the first layer's input."""
         if (c := self.config).position_count:
-            embeddings += jnp.take(params["positions"], positions, axis=0, mode="clip")
+            places = jnp.clip(positions, 0, c.position_count - 1)
+            embeddings += rounded_rows(params["positions"], places, self.dtype)
         return embeddings * c.width**0.5 if c.style.scaled_embeddings else embeddings
 
     def apply(

@@ -30,6 +30,7 @@ from jaxrl4llm.models.frozen import (
 from jaxrl4llm.models.importance import mean_squares, random_inputs
 from jaxrl4llm.models.matmul import contract
 from jaxrl4llm.models.params import each_layer, select
+from jaxrl4llm.models.rounding import rounded_weights
 from jaxrl4llm.sharding.mesh import on_cpu
 from jaxrl4llm.sharding.rules import param_shardings, placed_shapes
 from jaxrl4llm.sharding.transfer import from_host, mesh_of, stored_on
@@ -161,11 +162,11 @@ def _frozen_layer(form: FrozenForm, layer: Params, importance: Params | None = N
             return node
         array = dequantized(node, jnp.float32)
         if name == "router":
-            return array.astype(form.table_dtype)
+            return rounded_weights(array, form.table_dtype)
         if name in _FACTORS or array.ndim == 1:
             return array
         if form.dtype not in INTEGER_TYPES:
-            return array.astype(form.dtype)
+            return rounded_weights(array, form.dtype)
         # What an expert's last matrix is given stays inside the grouped product.
         is_known = (module, name) != ("experts", "down")
         return quantize(array, form.dtype, importance[module] if importance and is_known else None)
@@ -177,7 +178,8 @@ def _frozen_layer(form: FrozenForm, layer: Params, importance: Params | None = N
 
 
 def _frozen_rest(form: FrozenForm, rest: Params) -> Params:
-    return rest | {name: rest[name].astype(form.table_dtype) for name in rest if name in _TABLES}
+    tables = (name for name in rest if name in _TABLES)
+    return rest | {name: rounded_weights(rest[name], form.table_dtype) for name in tables}
 
 
 @functools.lru_cache(maxsize=32)

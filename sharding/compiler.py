@@ -41,7 +41,7 @@ def learner_options(mesh: Mesh) -> dict[str, Any]:
 def sampler_options(mesh: Mesh, dtype: Any, *, loops: bool = False) -> dict[str, Any]:
     """Returns the `compiler_options` for an engine's programs, which may have `loops` of steps.
 
-    Those become CUDA graphs only where that has run: on one GPU, with JAX 0.11.
+    Those become CUDA graphs only on one GPU and with JAX 0.11, since nothing else has been tried.
     """
     if platform(mesh) != "gpu":
         return {}

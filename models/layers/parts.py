@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jaxrl4llm.models.config import DecoderConfig
 from jaxrl4llm.models.matmul import SAVED_FOR_BACKWARD, project
 from jaxrl4llm.models.quantization import Quantization
+from jaxrl4llm.models.rounding import rounded_weights
 from jaxrl4llm.sharding.rules import constrain, token_axes
 
 initial = nn.initializers.normal(0.02)
@@ -52,7 +53,8 @@ class Linear(nn.Module):
             constrain(y, self.mesh, *token_axes(y.shape), self.split), SAVED_FOR_BACKWARD
         )
         if self.use_bias:
-            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
+            bias = self.param("bias", nn.initializers.zeros, (self.features,))
+            y += rounded_weights(bias, x.dtype)
         return y
 
 

@@ -118,12 +118,14 @@ class RemotePool:
 
     def set_params(self, params: Params, version: int = 0) -> None:
         """Copies the weights to the host, on every host, and sends them in the background."""
-        leaves = []
+        leaves, decoder = [], self._model.decoder
         for number, leaf in enumerate(jax.tree.leaves(folded(params))):
+            if not decoder.frozen:  # A device rounds far faster than the host.
+                leaf = rounded_weights(leaf, wire.leaf_dtype(leaf.shape, decoder.dtype))
             known, copy = self._base.get(number, (None, None))
             # A copy, since on a CPU the array would share memory that the next update takes over.
             leaves.append(copy if known is leaf and copy is not None else np.array(to_host(leaf)))
-            if self._model.decoder.frozen:
+            if decoder.frozen:
                 self._base[number] = leaf, leaves[-1]
         if hosts.is_leader():
             in_background(self._queue_weights(leaves, version)).result()
@@ -223,7 +225,7 @@ class RemotePool:
                         continue
                     is_frozen = self._model.decoder.frozen
                     dtype = leaf.dtype if is_frozen else wire.leaf_dtype(leaf.shape, self._dtype)
-                    data = rounded_weights(leaf, dtype)
+                    data = await asyncio.to_thread(rounded_weights, leaf, dtype)
                     seconds = self._seconds + leaf.nbytes / _SLOWEST_BYTES_A_SECOND
                     await self._post(f"weights/{number}", seconds, data=io.BytesIO(data.tobytes()))
                 await self._post("publish", _START_SECONDS, json=version)

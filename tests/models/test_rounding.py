@@ -1,11 +1,15 @@
 """Weights in 16 bits keep updates that are smaller than the gaps between such numbers."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxrl4llm
+from jaxrl4llm.models.freezing import converted, merged
+from jaxrl4llm.models.frozen import FrozenForm
 from jaxrl4llm.models.heads.lm_head import head_matrix
 from jaxrl4llm.models.matmul import project
 from jaxrl4llm.models.rounding import rounded_weights
@@ -53,9 +57,18 @@ def test_the_sampler_has_the_learners_values_and_they_show_a_small_update(model_
     params = jax.tree.map(lambda x: jnp.ones_like(x) + change, policy.params)
     copied, identity = copy_for_sampling(decoder, params), jnp.eye(decoder.width, dtype="bfloat16")
     read = project(decoder.mesh, identity, params["layers"]["up"]["kernel"][1]).T
+    tokens = jnp.arange(250, 0, -3)[None]
     for sampled, trained in [
         (copied["layers"][1]["up"]["kernel"], read),
         (copied["embedding"], head_matrix(decoder, params)),
+        (copied["embedding"][tokens], decoder.embed(params, tokens)),
     ]:
         np.testing.assert_array_equal(np.float32(sampled), np.float32(trained))
         assert np.float32(sampled).mean() - 1 == pytest.approx(change, rel=0.05)
+
+
+def test_a_frozen_base_in_16_bits_keeps_an_earlier_runs_small_update(policy):
+    decoder, change = replace(policy.model.decoder, frozen=FrozenForm("bfloat16", "bfloat16")), 7e-4
+    base = merged(converted(decoder, jax.tree.map(lambda x: x * 0 + 1 + change, policy.params)))
+    for matrix in base["embedding"], base["layers"]["up"]["kernel"]:
+        assert np.float32(matrix).mean() - 1 == pytest.approx(change, rel=0.05)
