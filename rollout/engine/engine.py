@@ -307,7 +307,7 @@ class Engine:
         weights = sampler_weights(self.decoder)
         tokens = np.zeros(self._spec.chunk_inputs().shape[:2], np.int32)
         lower_embed = partial(self.programs.embed.lower, weights, tokens, None)
-        lowerings = [self.lower_generate, self.lower_prefill, lower_embed]
+        lowerings: list[Any] = [self.lower_generate, self.lower_prefill, lower_embed]
         if not on_cpu(self.mesh) and local_device(self.mesh):
             # An accelerator would otherwise stand idle while each is compiled, at its first use.
             lowerings += [partial(self.lower_generate, bucket) for bucket in self.sizes.buckets[1:]]
