@@ -172,7 +172,10 @@ def test_renumbered_hosts_warm_up_refill_train_again_and_save_their_place(flags,
         assert exit_statuses(hosts) == [0, 0]
     assert all("trained again" in host.output for host in hosts) and "step 2/2" in hosts[1].output
     taken = sum(step["sampled_groups"] for step in folder.metrics.read())
-    assert read_progress(folder.checkpoints / "2")["source"] == {"seats": 6, "drawn": {"": taken}}
+    place = read_progress(folder.checkpoints / "2")["source"]
+    compared, wins = place.pop("plugins")["palette"]
+    assert place == {"seats": 6, "drawn": {"": taken}}
+    assert wins / compared == folder.metrics.read()[-1]["prefix_wins"]
 
 
 def test_a_slow_restore_or_an_early_finish_on_one_host_only_makes_the_other_wait(flags, tmp_path):
